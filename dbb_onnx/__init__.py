@@ -1,0 +1,21 @@
+"""Merge the parallel linear branches of an ONNX model into single Convs, and verify the result."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Report", "Result", "Verification", "VerificationError", "apply_passes", "optimize", "verify"]
+
+# Set on import, so that it is in place even if the program loads onnxruntime before we do.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+if TYPE_CHECKING:
+    from dbb_onnx.api import InputError, Report, Result, Verification, VerificationError, apply_passes, optimize, verify
+else:
+
+    def __getattr__(name: str) -> Any:
+        """The API loads on first use, so that `dbb-onnx --help` does not wait for onnx."""
+        if name in __all__:
+            return getattr(import_module("dbb_onnx.api"), name)
+        raise AttributeError(f"module 'dbb_onnx' has no attribute '{name}'")

@@ -1,0 +1,3 @@
+from dbb_onnx.cli import main
+
+main(prog_name="dbb-onnx")

@@ -1,0 +1,183 @@
+"""A tensor described as `bias + sum of terms`, and the paper's transforms as operations on that."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dbb_onnx.algebra import cost, kernel
+from dbb_onnx.algebra import window as windows
+from dbb_onnx.algebra.bias import Bias
+from dbb_onnx.algebra.lazy import Array, Lazy
+from dbb_onnx.algebra.size import Dim, Shape, guess
+from dbb_onnx.algebra.term import Filter, Kind, Layout, Source, Term
+from dbb_onnx.algebra.window import POINT, Window
+from dbb_onnx.algebra.wiring import overlap
+from dbb_onnx.errors import Refusal
+
+# Transforms that no single operator stands for: they happen when two forms meet.
+SEQUENCE, MULTI_SCALE, FOLD_FORWARD = "sequence", "multi-scale", "fold-forward"
+
+
+class BorderRefusal(Refusal):
+    """A tensor is padded with something other than its bias."""
+
+    def __init__(self, with_zeros: bool) -> None:
+        fill = "zeros" if with_zeros else "another value"
+        super().__init__(f"it pads a biased tensor with {fill}, so one Conv would be wrong along the border")
+        self.with_zeros = with_zeros
+
+
+@dataclass(slots=True)
+class Form:
+    """Never changed once made. Outside its extent, where no term reaches its source, it is its bias."""
+
+    terms: tuple[Term, ...]
+    bias: Lazy[Bias]
+    biased: int  # one bit for each channel whose bias may not be zero
+    layout: Layout
+    batch: Dim
+    channels: int
+    lengths: Shape
+    epsilon: float  # of the element type
+    ragged: bool = False  # the terms are not known to be of one size, so their sum may broadcast
+    transforms: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(source: Source, epsilon: float) -> "Form":
+        """The source itself."""
+        term = Term(source, Filter.unit(source.channels, (POINT,) * len(source.lengths)))
+        bias = Lazy(Bias.zeros, source.channels)
+        return Form((term,), bias, 0, source.layout, source.batch, source.channels, source.lengths, epsilon)
+
+    def per_channel(self, constant: Array) -> Array:
+        """A constant that is broadcast against this tensor, as one value for each channel."""
+        rank = len(self.layout)
+        shape = (1,) * (rank - constant.ndim) + constant.shape
+        if constant.ndim > rank or constant.size != shape[self.layout[1]] or constant.size not in (1, self.channels):
+            raise Refusal("the constant varies along another axis than the channels")
+        return np.broadcast_to(kernel.widened(constant).ravel(), self.channels)
+
+    def scaled(self, factors: Array) -> "Form":
+        """Transform I, with `shifted`."""
+        return self.through(Filter.scale(factors, len(self.lengths)))
+
+    def shifted(self, offsets: Lazy[Array]) -> "Form":
+        bias = Lazy(Bias.plus, self.bias, Lazy(Bias.of, offsets), keep=True)
+        return replace(self, bias=bias, biased=(1 << self.channels) - 1)
+
+    def padded(self, window: Window, fill: Array | float = 0.0) -> "Form":
+        """Inside a ring of `fill`, or cropped."""
+        return self.through(Filter.unit(self.channels, window), fill)
+
+    def through(self, outer: Filter, fill: Array | float = 0.0) -> "Form":
+        """Transforms III and V: a convolution of this tensor, which is padded with `fill`."""
+        if len(outer.wiring.reads) != self.channels:
+            raise Refusal("the weight does not fit the number of channels")
+        if outer.kind > Kind.SCALE and len({term.source.tensor for term in self.terms}) > 1:
+            raise Refusal("it reads several tensors, so it would become several Convs")
+        terms = [Term(term.source, both) for term in self.terms if (both := outer.after(term.filter))]
+        self._check_border(outer.window, fill)
+
+        channels, bias, biased = len(outer.wiring.writes), self.bias, self.biased
+        if outer.kind > Kind.UNIT:
+            if biased:
+                bias = Lazy(Bias.through, bias, outer.weight, outer.wiring.groups, keep=True)
+            else:
+                bias = Lazy(Bias.zeros, channels)
+        transforms = self.transforms
+        if outer.kind > Kind.SCALE:
+            biased = (1 << channels) - 1 if biased else 0
+            inner = max(term.filter.kind for term in self.terms)
+            if inner > Kind.SCALE:
+                transforms |= {SEQUENCE}
+            elif inner is Kind.SCALE or biased:
+                transforms |= {FOLD_FORWARD}
+        lengths = windows.outputs(outer.window, self.lengths)
+        result = Form(
+            (), bias, biased, self.layout, self.batch, channels, lengths, self.epsilon, self.ragged, transforms
+        )
+        return result._with(terms)
+
+    def _check_border(self, window: Window, fill: Array | float) -> None:
+        """Composing is exact only if what pads this tensor is what its own formula gives there."""
+        if windows.is_pointwise(window):
+            return
+        if self.ragged:
+            raise Refusal("the operands of the sum may be broadcast")
+        overhangs = [axis.overhangs(length) for axis, length in zip(window, self.lengths, strict=True)]
+        if not any(map(any, overhangs)):
+            return
+        for source, inner in self.terms:
+            for (before, after), axis, length in zip(overhangs, inner.window, source.lengths, strict=True):
+                spills_before, spills_after = axis.spills(length)
+                if (before and spills_before) or (after and spills_after):
+                    raise Refusal("it pads the result of a window that would spill into that padding")
+        if (self.biased or np.any(fill)) and not self.bias.get().equals(fill, self.epsilon):
+            raise BorderRefusal(with_zeros=not np.any(fill))
+
+    def plus(self, other: "Form") -> "Form":
+        """Transforms II and VI."""
+        if self.channels != other.channels:
+            raise Refusal("one operand is broadcast along the channels")
+        ragged = self.ragged or other.ragged or (self.batch, self.lengths) != (other.batch, other.lengths)
+        return replace(
+            self,
+            bias=Lazy(Bias.plus, self.bias, other.bias, keep=True),
+            biased=self.biased | other.biased,
+            lengths=tuple(max(pair, key=guess) for pair in zip(self.lengths, other.lengths, strict=True)),
+            ragged=ragged,
+            transforms=self.transforms | other.transforms,
+        )._with(other.terms, self.terms)
+
+    def concat(self, other: "Form") -> "Form":
+        """Transform IV: the channels of `other` after these."""
+        if self.ragged or other.ragged:
+            raise Refusal("the operands of the sum may be broadcast")
+        return replace(
+            self,
+            bias=Lazy(Bias.joined, self.bias, other.bias, keep=True),
+            biased=self.biased | other.biased << self.channels,
+            channels=self.channels + other.channels,
+            transforms=self.transforms | other.transforms,
+        )._with((Term(source, part.moved(self.channels)) for source, part in other.terms), self.terms)
+
+    def sliced(self, channels: range) -> "Form":
+        if not channels:
+            raise Refusal("the slice is empty")
+        terms = tuple(
+            Term(source, part.writing(kept).moved(-channels.start))
+            for source, part in self.terms
+            if (kept := overlap(part.wiring.writes, channels))
+        )
+        bias = Lazy(Bias.part, self.bias, channels, keep=True)
+        biased = self.biased >> channels.start & (1 << len(channels)) - 1
+        return replace(self, terms=terms, bias=bias, biased=biased, channels=len(channels))
+
+    def transposed(self, perm: Sequence[int]) -> "Form":
+        return replace(self, layout=tuple(perm.index(axis) for axis in self.layout))
+
+    def _with(self, new: Iterable[Term], settled: Iterable[Term] = ()) -> "Form":
+        """Fill in the terms of a form being made, joining those of one source where that is cheaper."""
+        terms, pending = list(settled), list(new)[::-1]
+        while pending:
+            term = pending.pop()
+            joins = [
+                (cost.term(both) - cost.term(term) - cost.term(old) - cost.joining(term, old), index, both)
+                for index, old in enumerate(terms)
+                if old.source == term.source
+                and (part := old.filter.plus(term.filter, term.source.lengths))
+                and (both := Term(term.source, part))
+            ]
+            change, index, both = min(joins, default=(0.0, 0, term))
+            if change >= 0:
+                terms.append(term)
+                continue
+            old = terms.pop(index)
+            # What was folded forward is now part of a block.
+            self.transforms -= {FOLD_FORWARD}
+            if old.filter.window != term.filter.window and min(old.filter.kind, term.filter.kind) > Kind.SCALE:
+                self.transforms |= {MULTI_SCALE}
+            pending.append(both)
+        self.terms = tuple(terms)
+        return self

@@ -1,0 +1,143 @@
+"""The functions that programs call. The command calls them too."""
+
+import logging
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from onnx import ModelProto
+
+from dbb_onnx.checks.feeds import Feed, Inputs, read_inputs
+from dbb_onnx.checks.regions import RegionCheck
+from dbb_onnx.checks.settings import Settings
+from dbb_onnx.checks.whole import Subject, compare_models
+from dbb_onnx.errors import InputError, VerificationError
+from dbb_onnx.graph import protos
+from dbb_onnx.graph.reading import ModelOrPath, open_model
+from dbb_onnx.graph.scope import InputShapes, ModelScope
+from dbb_onnx.graph.storage import Storage, is_external, locations
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph.writing import check_writable, save
+from dbb_onnx.pipeline import Pipeline, select
+from dbb_onnx.report.census import count_all
+from dbb_onnx.report.record import Counts, Report, Verification
+
+__all__ = ["InputError", "Report", "Result", "Verification", "VerificationError", "apply_passes", "optimize", "verify"]
+
+T = TypeVar("T")
+log = logging.getLogger("dbb_onnx")
+log.addHandler(logging.NullHandler())
+
+
+class Result(NamedTuple):
+    model: ModelProto
+    report: Report
+
+
+def apply_passes(
+    model: ModelOrPath,
+    *,
+    only: Collection[str] = (),
+    skip: Collection[str] = (),
+    extra: Collection[str] = (),
+    keep: Collection[str] = (),
+    input_shapes: InputShapes | None = None,
+) -> ModelProto:
+    """Rewrite a model without verifying it. The argument is left as it is; the options are `optimize`'s."""
+    return optimize(model, verify=False, only=only, skip=skip, extra=extra, keep=keep, input_shapes=input_shapes).model
+
+
+def optimize(
+    model: ModelOrPath,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    only: Collection[str] = (),
+    skip: Collection[str] = (),
+    extra: Collection[str] = (),
+    keep: Collection[str] = (),
+    input_shapes: InputShapes | None = None,
+    verify: bool = True,
+    strict: bool = False,
+    inputs: Inputs | None = None,
+    providers: Sequence[str] = (),
+    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Result:
+    """Rewrite a model, verify the result and, given `output`, write it.
+
+    `only`, `skip` and `extra` choose passes by name, and `keep` protects tensors. `input_shapes` and `inputs`
+    give sizes and data to work at. Raises `InputError` for bad input. Raises `VerificationError` if the result
+    differs or, with `strict`, if anything went unchecked; nothing is written then.
+    """
+    passes = select(_several(only), _several(skip), _several(extra))
+    if not verify and (strict or providers or custom_ops or rtol is not None or atol is not None):
+        raise InputError("Options for verification were given with verification turned off; drop one or the other.")
+    settings = _settings(providers, custom_ops, rtol, atol) if verify else None
+    original, storage = open_model(model)
+    data_files = storage.data_files(original) if verify or output is not None or storage.model else set()
+    if output is not None:
+        check_writable(Path(output), data_files)
+    elif storage.model is None and locations(original):
+        log.warning("Weights in external files are not loaded, so their nodes stay as they are; pass the model's path.")
+    feed = read_inputs(inputs, original)
+    scope = ModelScope(original, storage, _several(keep), _shapes(input_shapes, feed))
+
+    verification = Verification()
+    pipeline = Pipeline(passes, RegionCheck(settings, verification) if settings else None)
+    result, report = pipeline.run(scope), pipeline.report
+    if settings:
+        subjects = Subject(original, storage, report.before), Subject(result, storage, report.after)
+        verification.comparisons = compare_models(*subjects, settings, feed, scope.input_shapes)
+        report.verification = verification
+        if failure := verification.failure(strict):
+            raise VerificationError(failure, verification)
+
+    if output is not None:
+        save(result, Path(output), storage, data_files)
+    elif data_files:
+        for tensor in filter(is_external, protos.tensors(result)):
+            storage.load(tensor)
+    return Result(result, report)
+
+
+def verify(
+    first: ModelOrPath,
+    second: ModelOrPath,
+    *,
+    input_shapes: InputShapes | None = None,
+    inputs: Inputs | None = None,
+    providers: Sequence[str] = (),
+    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Verification:
+    """Run two models on the same inputs. The result's `ok` says whether every output was compared and agreed."""
+    settings = _settings(providers, custom_ops, rtol, atol)
+    opened = open_model(first), open_model(second)
+    feed = read_inputs(inputs, opened[0][0])
+    shapes = _shapes(input_shapes, feed)
+    subjects = [_subject(model, storage, shapes if model is opened[0][0] else {}) for model, storage in opened]
+    return Verification(compare_models(subjects[0], subjects[1], settings, feed, shapes))
+
+
+def _subject(model: ModelProto, storage: Storage, shapes: InputShapes) -> Subject:
+    graph = Graph(model.graph, ModelScope(model, storage, input_shapes=shapes))
+    return Subject(model, storage, count_all(graph, Counts()))
+
+
+def _settings(
+    providers: Sequence[str], custom_ops: Sequence[str | os.PathLike[str]], rtol: float | None, atol: float | None
+) -> Settings:
+    libraries = [str(Path(library).absolute()) for library in _several(custom_ops)]
+    return Settings.checked(_several(providers), libraries, rtol, atol)
+
+
+def _shapes(given: InputShapes | None, feed: Feed) -> InputShapes:
+    return {**(given or {}), **{name: array.shape for name, array in feed.items()}}
+
+
+def _several(values: Collection[T]) -> list[T]:
+    """One name where several may be given means that name, not its letters."""
+    return [values] if isinstance(values, str | os.PathLike) else list(values)  # type: ignore[list-item]

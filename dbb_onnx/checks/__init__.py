@@ -1,0 +1,1 @@
+"""Verification on onnxruntime: of each replaced region, and of two whole models."""

@@ -1,0 +1,86 @@
+"""Compare two values of one tensor, and say how and where they differ."""
+
+from collections.abc import Iterator
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.checks.settings import Tolerance
+
+# A channel that nearly cancels still carries the rounding of its terms, so its range counts as at least this
+# share of the whole tensor's.
+FAINTEST_CHANNEL = 1e-2
+WIDEST_BORDER = 8
+
+
+class Verdict(NamedTuple):
+    error: float = 0.0  # as a share of the range
+    problem: str = ""  # empty if the values agree
+    is_evidence: bool = True  # false where there was no finite number to compare
+
+
+def compare(expected: Any, actual: Any, tolerance: Tolerance, channel_axis: int | None = None) -> Verdict:
+    """Values are as onnxruntime returns them. With `channel_axis`, each channel is held to its own range."""
+    expected_parts, actual_parts = list(_arrays(expected)), list(_arrays(actual))
+    if len(expected_parts) != len(actual_parts):
+        return Verdict(inf, f"has {len(actual_parts)} parts instead of {len(expected_parts)}")
+    verdicts = [_compare(a, b, tolerance, channel_axis) for a, b in zip(expected_parts, actual_parts, strict=True)]
+    worst = max(verdicts, default=Verdict(), key=lambda verdict: (bool(verdict.problem), verdict.error))
+    return worst._replace(is_evidence=any(verdict.is_evidence for verdict in verdicts))
+
+
+def _arrays(value: Any) -> Iterator[Array]:
+    if isinstance(value, list):
+        for part in value:
+            yield from _arrays(part)
+    elif isinstance(value, dict):
+        yield from (np.array(list(value)), np.array(list(value.values())))
+    elif value is not None:
+        yield np.asarray(value)
+
+
+def _compare(expected: Array, actual: Array, tolerance: Tolerance, channel_axis: int | None) -> Verdict:
+    if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+        return Verdict(inf, f"is {actual.dtype}{list(actual.shape)} instead of {expected.dtype}{list(expected.shape)}")
+    if expected.dtype.kind != "f":
+        wrong = np.asarray(expected != actual)
+        problem = f"differs in {wrong.sum()} of {wrong.size} values" if wrong.any() else ""
+        return Verdict(inf if problem else 0.0, problem, expected.size > 0)
+
+    expected, actual = (np.atleast_1d(np.asarray(a, np.promote_types(a.dtype, np.float32))) for a in (expected, actual))
+    finite = np.isfinite(expected) & np.isfinite(actual)
+    if not finite.all():
+        one_sided = ~finite & (expected != actual) & ~(np.isnan(expected) & np.isnan(actual))
+        if one_sided.any():
+            return Verdict(inf, f"has NaN or Inf in only one of the two, {_place(one_sided, one_sided, channel_axis)}")
+        expected, actual = np.where(finite, expected, 0), np.where(finite, actual, 0)
+    if not finite.any():
+        return Verdict(is_evidence=False)
+
+    others = tuple(axis for axis in range(expected.ndim) if axis != channel_axis)
+    ranges = np.abs(expected).max(others, keepdims=True).astype(np.float64)
+    ranges = np.maximum(ranges, max(FAINTEST_CHANNEL * ranges.max(), 1e-300))
+    with np.errstate(over="ignore"):
+        difference = np.abs(expected - actual)
+        largest = difference.max(others, keepdims=True)
+        error, needed = float((largest / ranges).max()), float(((largest - tolerance.atol) / ranges).max())
+    if needed <= tolerance.rtol:
+        return Verdict(error)
+    place = _place(difference > tolerance.atol + tolerance.rtol * ranges, difference, channel_axis)
+    passing = (
+        f"rtol {needed * 1.06:.1e} or atol" if needed < 1e6 else "atol"
+    )  # enough that rounding it leaves it enough
+    return Verdict(
+        error, f"differs by {error:.1e} of its range {place}; {passing} {largest.max() * 1.06:.1e} would pass"
+    )
+
+
+def _place(wrong: Array, weight: Array, channel_axis: int | None) -> str:
+    worst = f"at {[int(index) for index in np.unravel_index(np.argmax(weight * wrong), wrong.shape)]}"
+    if wrong.ndim < 3:
+        return worst
+    where = np.asarray(wrong.any((0, channel_axis or 1)))
+    core = tuple(slice(margin := min(WIDEST_BORDER, (size - 1) // 3), size - margin) for size in where.shape)
+    return f"{'in the interior' if where[core].any() else 'along the border only'}, worst {worst}"

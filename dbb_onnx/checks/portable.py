@@ -1,0 +1,80 @@
+"""Equivalent copies of models that a provider cannot run as they stand."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra.size import guess
+from dbb_onnx.graph import protos
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.scope import InputShapes, ModelScope
+from dbb_onnx.graph.storage import Storage
+from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.graph.windows import read_window
+
+# The CPU provider has a Conv for neither.
+UNSUPPORTED_TYPES: dict[int, str] = {TensorProto.BFLOAT16: "bfloat16", TensorProto.DOUBLE: "float64"}
+
+
+def as_float32(model: ModelProto, storage: Storage, types: Collection[int]) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for tensor in protos.tensors(copy):
+        if tensor.data_type in types:
+            tensor.CopyFrom(numpy_helper.from_array(storage.read(tensor).astype(np.float32), tensor.name))
+    for scope in protos.all_scopes(copy):
+        declared = [*scope.value_info, *((*scope.input, *scope.output) if isinstance(scope, GraphProto) else ())]
+        for value in declared:
+            if value.type.tensor_type.elem_type in types:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+        for attribute in (attribute for node in scope.node for attribute in node.attribute):
+            if attribute.name in ("to", "dtype") and attribute.i in types:
+                attribute.i = TensorProto.FLOAT
+    return copy
+
+
+def feed_as_float32(feed: Mapping[str, Array], types: Collection[int]) -> dict[str, Array]:
+    dtypes = [helper.tensor_dtype_to_np_dtype(dtype) for dtype in types]
+    return {name: array.astype(np.float32) if array.dtype in dtypes else array for name, array in feed.items()}
+
+
+def has_same_with_dilation(node: NodeProto) -> bool:
+    attributes = {attribute.name: attribute for attribute in node.attribute if node.op_type == "Conv"}
+    if not attributes.keys() >= {"auto_pad", "dilations"}:
+        return False
+    return attributes["auto_pad"].s.startswith(b"SAME") and max(attributes["dilations"].ints, default=1) > 1
+
+
+def with_explicit_pads(model: ModelProto, storage: Storage, shapes: InputShapes) -> ModelProto:
+    """Valid at these input shapes only."""
+
+    def rewrite(graph: Graph) -> bool:
+        changed = [graph.rewrite_bodies(node, rewrite) for node in graph.nodes if node.has_bodies]
+        rewrites = list(_paddings(graph))
+        graph.apply(rewrites)
+        return any(changed) or bool(rewrites)
+
+    graph = Graph(model.graph, ModelScope(model, storage, input_shapes=shapes))
+    rewrite(graph)
+    return graph.to_model()
+
+
+def _paddings(graph: Graph) -> Iterator[Rewrite]:
+    for node in graph.nodes:
+        if has_same_with_dilation(node.proto):
+            yield Rewrite(
+                node.outputs[0], [node], [explicitly_padded(node, [guess(dim) for dim in node.inputs[0].fact.dims])]
+            )
+
+
+def explicitly_padded(node: Node, shape: list[int]) -> NodeProto:
+    before, after = zip(*(axis.pads for axis in read_window(node, lengths=tuple(shape[2:]))), strict=True)
+    proto = NodeProto()
+    protos.copy_fields(node.current_proto(), proto, {"attribute"})
+    proto.attribute.extend(
+        attribute for attribute in node.proto.attribute if attribute.name not in ("auto_pad", "pads")
+    )
+    proto.attribute.add(name="pads", type="INTS", ints=[*before, *after])
+    return proto

@@ -1,0 +1,54 @@
+"""How to verify, checked before any work is done."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from math import isfinite
+
+from onnx import TensorProto
+
+from dbb_onnx import runtime
+from dbb_onnx.errors import InputError
+
+# The error allowed, as a share of a tensor's range, by the coarsest type that computes it.
+_RTOL: dict[int, float] = {
+    TensorProto.BFLOAT16: 5e-2,
+    TensorProto.FLOAT16: 1e-2,
+    TensorProto.FLOAT: 1e-4,
+    TensorProto.DOUBLE: 1e-9,
+}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    providers: Sequence[str]
+    custom_ops: Sequence[str]
+    rtol: float | None
+    atol: float | None
+
+    @staticmethod
+    def checked(
+        providers: Sequence[str], custom_ops: Sequence[str], rtol: float | None, atol: float | None
+    ) -> "Settings":
+        for name, value in (("rtol", rtol), ("atol", atol)):
+            if value is not None and not (isfinite(value) and value >= 0):
+                raise InputError(f"{name} must be a finite number that is not negative.")
+        for provider in providers:
+            if provider not in runtime.PROVIDERS:
+                raise InputError(f"There is no provider named '{provider}'; choose cpu or cuda.")
+        if "cuda" in providers and (problem := runtime.cuda_problem()):
+            raise InputError(f"CUDA does not work here: {problem}.")
+        for library in custom_ops:
+            if problem := runtime.library_problem(library):
+                raise InputError(f"The operator library '{library}' does not load: {problem}.")
+        chosen = providers or (["cpu"] if runtime.cuda_problem() else ["cpu", "cuda"])
+        return Settings(list(dict.fromkeys(chosen)), custom_ops, rtol, atol)
+
+    def tolerance(self, types: Collection[int]) -> Tolerance:
+        default = max((_RTOL[dtype] for dtype in types if dtype in _RTOL), default=_RTOL[TensorProto.FLOAT])
+        return Tolerance(default if self.rtol is None else self.rtol, self.atol or 0.0)

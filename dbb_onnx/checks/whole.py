@@ -1,0 +1,197 @@
+"""Compare two whole models on the same inputs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import inf
+from os.path import commonpath
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from onnx import ModelProto, TensorProto, helper
+
+from dbb_onnx import limits, runtime
+from dbb_onnx.checks import portable, ties
+from dbb_onnx.checks.compare import Verdict, compare
+from dbb_onnx.checks.feeds import Feed, make_feeds, required_inputs
+from dbb_onnx.checks.settings import Settings, Tolerance
+from dbb_onnx.errors import Refusal
+from dbb_onnx.graph import protos
+from dbb_onnx.graph.constants import RANDOM
+from dbb_onnx.graph.scope import InputShapes
+from dbb_onnx.graph.storage import Storage, is_external, point_to
+from dbb_onnx.graph.writing import INLINE_BYTES, needs_data_file, save
+from dbb_onnx.report.record import Comparison, Counts, Mismatch
+
+Values = dict[str, Any]
+
+
+class Subject(NamedTuple):
+    model: ModelProto
+    storage: Storage
+    counts: Counts
+
+
+def compare_models(
+    first: Subject, second: Subject, settings: Settings, given: Feed, shapes: InputShapes
+) -> list[Comparison]:
+    comparisons = [Comparison(provider) for provider in settings.providers]
+    outputs = [value.name for value in first.model.graph.output]
+    for comparison in comparisons:
+        comparison.mismatches += _interface_mismatches(first.model, second.model, comparison.provider)
+        if comparison.mismatches:
+            continue
+        try:
+            _check_comparable(first.counts, second.counts)
+            _Run(first, second, settings, comparison).compare(make_feeds(first.model, given, shapes))
+            reason = "it has no finite value on these inputs; give real ones with --inputs"
+        except Refusal as refusal:
+            reason = refusal.reason
+        except MemoryError:
+            reason = "there is not enough memory"
+        seen = {*comparison.compared, *(mismatch.tensor for mismatch in comparison.mismatches)}
+        comparison.not_compared = {name: reason for name in outputs if name not in seen}
+    return comparisons
+
+
+def _interface_mismatches(first: ModelProto, second: ModelProto, provider: str) -> Iterator[Mismatch]:
+    for kind, ours, theirs in (
+        ("input", required_inputs(first), required_inputs(second)),
+        ("output", first.graph.output, second.graph.output),
+    ):
+        for name in sorted({value.name for value in ours} ^ {value.name for value in theirs}):
+            yield Mismatch(name, provider, inf, f"is an {kind} of only one of the models")
+
+
+def _check_comparable(*models: Counts) -> None:
+    if random := sorted(RANDOM & models[0].operators):
+        raise Refusal(f"the model draws random numbers ({', '.join(random)})")
+    if max(counts.largest_tensor for counts in models) > limits.VERIFIED_ELEMENTS:
+        raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
+
+
+class _Run:
+    """One comparison on one provider. Only one of the models is loaded at a time."""
+
+    def __init__(self, first: Subject, second: Subject, settings: Settings, comparison: Comparison) -> None:
+        self.first, self.second, self.settings, self.comparison = first, second, settings, comparison
+        types = first.counts.types | second.counts.types
+        self.widened = types & portable.UNSUPPORTED_TYPES.keys()
+        if not {"Conv", "ConvTranspose", "AveragePool"} & first.counts.operators:
+            self.widened -= {TensorProto.DOUBLE}
+        self.tolerance: Tolerance = settings.tolerance(types | ({TensorProto.FLOAT} if self.widened else set()))
+        comparison.notes += [
+            f"{portable.UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(self.widened)
+        ]
+
+    def compare(self, feeds: list[Feed]) -> None:
+        expected = self._results(self.first, feeds)
+        runs = [(feed, values) for feed, values in zip(feeds, expected, strict=True) if isinstance(values, dict)]
+        if not runs:
+            raise Refusal(f"the original does not run: {expected[0]}; --input-shape, --inputs or --custom-ops may help")
+        for (feed, wanted), found in zip(runs, self._results(self.second, [feed for feed, _ in runs]), strict=True):
+            if isinstance(found, runtime.RunError):
+                self.comparison.mismatches += [
+                    Mismatch(next(iter(wanted)), self.comparison.provider, inf, f"cannot be computed: {found}")
+                ]
+                return
+            verdicts = {name: compare(value, found[name], self.tolerance) for name, value in wanted.items()}
+            if any(verdict.problem for verdict in verdicts.values()) and (settled := self._past_ties(feed)):
+                verdicts = settled
+            self._record(verdicts)
+            if self.comparison.mismatches:
+                return
+
+    def _record(self, verdicts: dict[str, Verdict]) -> None:
+        comparison = self.comparison
+        for name, verdict in verdicts.items():
+            comparison.error = max(comparison.error, verdict.error)
+            if verdict.problem:
+                comparison.mismatches.append(Mismatch(name, comparison.provider, verdict.error, verdict.problem))
+            elif verdict.is_evidence and name not in comparison.compared:
+                comparison.compared.append(name)
+
+    def _past_ties(self, feed: Feed) -> dict[str, Verdict] | None:
+        """The verdicts on the outputs, if near ties explain every difference."""
+        first, second = self.first, self.second
+        if not (cuts := ties.find_cuts(first.model, second.model)):
+            return None
+        (wanted,) = self._results(first._replace(model=ties.exposing(first.model, [cut.first for cut in cuts])), [feed])
+        if isinstance(wanted, runtime.RunError):
+            return None
+        # Integers at a cut come from an earlier one, and so agree exactly or not at all.
+        types = [helper.np_dtype_to_tensor_dtype(wanted[cut.first].dtype) for cut in cuts]
+        fed = feed | {cut.fed: wanted[cut.first] for cut in cuts}
+        (found,) = self._results(second._replace(model=ties.cut_open(second.model, cuts, types)), [fed])
+        if isinstance(found, runtime.RunError):
+            return None
+        verdicts = {
+            value.name: compare(wanted[value.name], found[value.name], self.tolerance)
+            for value in first.model.graph.output
+        }
+        arrivals = [compare(wanted[cut.first], found[cut.second], self.tolerance) for cut in cuts]
+        if any(verdict.problem for verdict in (*verdicts.values(), *arrivals)):
+            return None
+        self._note("rounding tipped a near tie, so the models were compared before and after it")
+        error = max(verdict.error for verdict in arrivals)
+        return {name: verdict._replace(error=max(error, verdict.error)) for name, verdict in verdicts.items()}
+
+    def _note(self, note: str) -> None:
+        if note not in self.comparison.notes:
+            self.comparison.notes.append(note)
+
+    def _results(self, subject: Subject, feeds: Sequence[Feed]) -> list[Values | runtime.RunError]:
+        model, storage, _ = subject
+        if self.widened:
+            model = portable.as_float32(model, storage, self.widened)
+            feeds = [portable.feed_as_float32(feed, self.widened) for feed in feeds]
+        if not any(portable.has_same_with_dilation(node) for scope in protos.all_scopes(model) for node in scope.node):
+            return self._run(model, storage, feeds)
+        self._note("SAME padding with dilation was run as explicit padding")
+        padded = (
+            portable.with_explicit_pads(model, storage, {name: a.shape for name, a in feed.items() if a.size})
+            for feed in feeds
+        )
+        return [result for copy, feed in zip(padded, feeds, strict=True) for result in self._run(copy, storage, [feed])]
+
+    def _run(self, model: ModelProto, storage: Storage, feeds: Sequence[Feed]) -> list[Values | runtime.RunError]:
+        results: list[Values | runtime.RunError] = []
+        with _loadable(model, storage) as (model, folder):
+            try:
+                session = runtime.Session(
+                    model, self.comparison.provider, data_folder=folder, custom_ops=self.settings.custom_ops
+                )
+            except runtime.RunError as error:
+                return [error] * len(feeds)
+            for feed in feeds:
+                try:
+                    results.append(session.run(feed))
+                except runtime.RunError as error:
+                    results.append(error)
+            del session  # it maps the data files
+        return results
+
+
+@contextmanager
+def _loadable(model: ModelProto, storage: Storage) -> Iterator[tuple[ModelProto, Path | None]]:
+    """The model in a state that can be serialized, with the folder that holds its data files."""
+    files, is_large = storage.data_files(model), needs_data_file(model)
+    if not (files or is_large):
+        yield model, None
+        return
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    if is_large:
+        with TemporaryDirectory() as folder:
+            save(copy, Path(folder, "model.onnx"), storage, files)
+            yield copy, Path(folder)
+        return
+    # Links are resolved here, where they were checked; onnxruntime refuses those that leave the folder.
+    root = Path(commonpath([path.parent for path in files]))
+    for tensor in filter(is_external, protos.tensors(copy)):
+        path, offset, length = storage.locate(tensor)
+        if length <= INLINE_BYTES:  # shape inference cannot read a data file
+            storage.load(tensor)
+        else:
+            point_to(tensor, path.relative_to(root).as_posix(), offset, length)
+    yield copy, root

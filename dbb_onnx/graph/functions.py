@@ -1,0 +1,91 @@
+"""Local functions, seen as their bodies so that a block can merge inside one or across several."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+
+from dbb_onnx import limits
+from dbb_onnx.graph import protos
+
+Key: TypeAlias = tuple[str, str, str]
+
+
+def _key(node: NodeProto) -> Key:
+    return node.domain, node.op_type, node.overload
+
+
+class Functions:
+    def __init__(self, model: ModelProto, fresh_name: Callable[[str], str]) -> None:
+        self._fresh_name = fresh_name
+        self._opsets = {opset.domain: opset.version for opset in model.opset_import}
+        self._all = {(function.domain, function.name, function.overload): function for function in model.functions}
+        self._sizes: dict[Key, float] = {}
+        self._budget: float = limits.INLINED_NODES
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def expand(self, call: NodeProto) -> list[NodeProto] | None:
+        """The nodes that a call stands for. None for any other node, and for a call that must stay one."""
+        if _key(call) not in self._all or (size := self._size(_key(call), 0)) > self._budget:
+            return None
+        self._budget -= size
+        return self._body(call)
+
+    def called_from(self, graph: GraphProto) -> set[Key]:
+        found: set[Key] = set()
+        pending: list[GraphProto | FunctionProto] = [graph]
+        while pending:
+            new = self._calls(pending.pop()) - found
+            found |= new
+            pending += [self._all[key] for key in new]
+        return found
+
+    def _calls(self, top: GraphProto | FunctionProto) -> set[Key]:
+        return {_key(node) for scope in protos.scopes(top) for node in scope.node} & self._all.keys()
+
+    def _size(self, key: Key, depth: int) -> float:
+        """The number of nodes after expansion; infinite where the body cannot stand in the main graph."""
+        if key not in self._sizes:
+            function = self._all[key]
+            self._sizes[key] = float("inf")  # which is also the answer for a function that calls itself
+            same_opsets = all(self._opsets.get(opset.domain) == opset.version for opset in function.opset_import)
+            if same_opsets and depth < limits.NESTING and not set(function.input) & set(function.output):
+                keys = [_key(node) for scope in protos.scopes(function) for node in scope.node]
+                self._sizes[key] = sum(self._size(inner, depth + 1) if inner in self._all else 1 for inner in keys)
+        return self._sizes[key]
+
+    def _body(self, call: NodeProto) -> list[NodeProto]:
+        function, scope = self._all[_key(call)], call.name or call.op_type
+        names = dict.fromkeys(("", *function.input), "") | dict(zip(function.input, call.input, strict=False))
+        names |= {formal: actual for formal, actual in zip(function.output, call.output, strict=False) if actual}
+        arguments = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
+
+        def rename(name: str) -> str:
+            if name not in names:
+                names[name] = self._fresh_name(f"{scope}/{name}")
+            return names[name]
+
+        body = GraphProto(node=function.node)
+        graphs = [graph for graph in protos.scopes(body) if isinstance(graph, GraphProto)]
+        for graph in graphs:
+            sparse = [tensor.values for tensor in graph.sparse_initializer]
+            for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
+                value.name = rename(value.name)  # type: ignore[attr-defined]
+            for node in graph.node:
+                node.name = node.name and self._fresh_name(f"{scope}/{node.name}")
+                node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
+                _bind(node, arguments)
+        return [inner for node in body.node for inner in (self._body(node) if _key(node) in self._all else [node])]
+
+
+def _bind(node: NodeProto, arguments: dict[str, AttributeProto]) -> None:
+    """Fill in the attributes that refer to the call's."""
+    for index, attribute in reversed(list(enumerate(node.attribute))):
+        if attribute.ref_attr_name in arguments:
+            name = attribute.name
+            attribute.CopyFrom(arguments[attribute.ref_attr_name])
+            attribute.name = name
+        elif attribute.ref_attr_name:
+            del node.attribute[index]

@@ -1,0 +1,162 @@
+"""Facts about a node's outputs from facts about its inputs, one node at a time.
+
+Shapes recorded in the file are not trusted: they go stale when someone edits the inputs.
+"""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import partial
+from math import prod
+
+import numpy as np
+from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
+
+from dbb_onnx import limits
+from dbb_onnx.algebra.lazy import Lazy
+from dbb_onnx.algebra.size import Dim, Shape, Size, is_static, unknown
+from dbb_onnx.errors import Refusal
+from dbb_onnx.graph import protos
+from dbb_onnx.graph.constants import MALFORMED, NEVER_FOLDED, evaluate, evaluate_sizes
+from dbb_onnx.graph.facts import INDICES, READABLE, SMALL, Fact
+from dbb_onnx.graph.nodes import UNKNOWN, Node
+from dbb_onnx.graph.numpy_ops import NUMPY_OPS
+from dbb_onnx.graph.shapes import SHAPE_RULES
+from dbb_onnx.graph.storage import Storage
+
+# Their results can be of any size, however small their operands.
+_GROWING = frozenset({"ConstantOfShape", "Expand", "Pad", "Range", "Tile"})
+_CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+
+
+class Inference:
+    def __init__(self, opset: int, storage: Storage) -> None:
+        self.opset, self.storage = opset, storage
+        self._answers: dict[Hashable, list[Fact]] = {}
+        self._interned: dict[tuple[int, Shape | None], Fact] = {}
+
+    def stored(self, tensor: TensorProto) -> Fact:
+        shape = tuple(tensor.dims)
+        if tensor.data_type not in READABLE or not self.storage.can_read(tensor):
+            return Fact(tensor.data_type, shape)
+        return Fact(tensor.data_type, shape, Lazy(self.storage.read, tensor, keep=prod(shape) <= SMALL))
+
+    def outputs(self, node: Node) -> list[Fact]:
+        if node.is_custom or node.has_bodies:
+            return [UNKNOWN] * len(node.outputs)
+        attributes = node.proto.attribute
+        if node.op == "Constant" and attributes and prod(attributes[0].t.dims) > SMALL:
+            return [self.stored(attributes[0].t)]
+        facts = [tensor.fact for tensor in node.inputs]
+        key = (node.op, len(node.outputs), *facts, *[attribute.SerializeToString() for attribute in attributes])
+        if answer := self._answers.get(key):
+            return answer
+        answer = [self._intern(fact) for fact in self._work_out(node)]
+        # A size that was made up for this node says nothing about the next one like it.
+        if _symbols(answer) <= _symbols(facts):
+            self._answers[key] = answer
+        return answer
+
+    def _intern(self, fact: Fact) -> Fact:
+        return fact if fact.is_known else self._interned.setdefault((fact.dtype, fact.shape), fact)
+
+    def _work_out(self, node: Node) -> list[Fact]:
+        if node.op == "Constant":
+            return [self._constant(node)]
+        operands = [tensor.fact for tensor in node.operands if tensor.name]
+        if node.op == "Shape" and operands and operands[0].shape is not None:
+            dims = operands[0].shape[node.attributes.get("start") : node.attributes.get("end")]
+            return [Fact.of(np.array(dims, object), TensorProto.INT64)]
+        if node.op == "Identity" and operands:
+            return operands
+
+        constant = all(fact.constant for fact in operands) and node.op not in NEVER_FOLDED and len(node.outputs) == 1
+        small = all(fact.is_small for fact in operands)
+        if constant:
+            arguments = [tensor.fact.constant for tensor in node.operands]
+            value = Lazy(partial(evaluate, node, self.opset), *arguments)
+            bounded = small and node.op not in _GROWING and prod(max(1, fact.elements) for fact in operands) <= SMALL**2
+            if bounded and node.op in NUMPY_OPS:
+                with suppress(Refusal):  # computing it is quicker than inferring its shape
+                    fact = Fact.of(value.get())
+                    return [fact if fact.dtype in READABLE else Fact(fact.dtype, fact.shape)]
+
+        facts = self._by_rule(node) or self._by_onnx(node)
+        first = facts[0] if facts else UNKNOWN
+        if first.shape is None or not is_static(first.shape) or first.dtype not in READABLE:
+            return facts
+        if constant and first.elements <= max([limits.FOLDED_ELEMENTS, *(fact.elements for fact in operands)]):
+            value.keep = first.elements <= SMALL
+            return [Fact(first.dtype, first.shape, value)]
+        if small and not constant and first.dtype in INDICES and first.elements <= SMALL and len(facts) == 1:
+            return [evaluate_sizes(node, first.dtype) or first]
+        return facts
+
+    def _constant(self, node: Node) -> Fact:
+        for name, value in node.attributes.items():
+            if name == "value":
+                return self.stored(value)
+            if name in _CONSTANT_TYPES:
+                return Fact.of(np.array(value, _CONSTANT_TYPES[name]))
+        return self._by_onnx(node)[0]
+
+    def _by_rule(self, node: Node) -> list[Fact] | None:
+        if node.op not in SHAPE_RULES:
+            return None
+        try:
+            shape = SHAPE_RULES[node.op](node)
+            dtype = node.inputs[node.op == "Where"].fact.dtype
+            if node.op == "ConstantOfShape":
+                dtype = node.attributes["value"].data_type if node.attributes else TensorProto.FLOAT
+        except (Refusal, *MALFORMED):
+            return None
+        if any(isinstance(dim, int) and dim < 0 for dim in shape):
+            return None
+        return [Fact(dtype, shape), *(self._by_onnx(node)[1:] if len(node.outputs) > 1 else ())]
+
+    def _by_onnx(self, node: Node) -> list[Fact]:
+        names: dict[Size, str] = {}
+        types, data = {}, {}
+        proto = NodeProto(input=[t.name for t in node.operands], output=[t.name for t in node.outputs])
+        protos.copy_fields(node.proto, proto, {"input", "output", "domain"})
+        try:
+            for tensor in (tensor for tensor in node.operands if tensor.name):
+                fact = tensor.fact
+                dims = [names.setdefault(d, f"d{len(names)}") if isinstance(d, Size) else d for d in fact.shape or ()]
+                types[tensor.name] = helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else dims)
+                if fact.constant and fact.elements <= (SMALL if fact.dtype in INDICES else 8):
+                    data[tensor.name] = numpy_helper.from_array(fact.value())
+            schema = defs.get_schema(node.op, self.opset)
+            found = shape_inference.infer_node_outputs(
+                schema, proto, types, data, opset_imports=[helper.make_opsetid("", self.opset)]
+            )
+        except (
+            Refusal,
+            defs.SchemaError,
+            shape_inference.InferenceError,
+            checker.ValidationError,
+            RuntimeError,
+            ValueError,
+        ):
+            return [UNKNOWN] * len(node.outputs)
+        sizes = {name: size for size, name in names.items()}
+        return [_decode(found.get(tensor.name, TypeProto()), sizes) for tensor in node.outputs]
+
+
+def _decode(found: TypeProto, sizes: dict[str, Size]) -> Fact:
+    tensor = found.tensor_type
+    if not tensor.HasField("shape"):
+        return Fact(tensor.elem_type)
+    dims: list[Dim] = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else sizes.get(dim.dim_param) or unknown()
+        for dim in tensor.shape.dim
+    ]
+    return Fact(tensor.elem_type, tuple(dims))
+
+
+def _symbols(facts: list[Fact]) -> set[object]:
+    found: set[object] = set()
+    for fact in facts:
+        if fact.constant is None:
+            dims = (fact.shape or ()) if fact.sizes is None else fact.sizes.flat
+            found.update(dim.symbol for dim in dims if isinstance(dim, Size))
+    return found

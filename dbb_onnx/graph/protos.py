@@ -1,0 +1,87 @@
+"""Walking and copying ONNX messages."""
+
+from collections.abc import Collection, Iterator
+
+from google.protobuf.message import Message
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
+
+from dbb_onnx import limits
+from dbb_onnx.errors import InputError
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def bodies(node: NodeProto) -> list[GraphProto]:
+    """The subgraphs in a node's attributes."""
+    found: list[GraphProto] = []
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            found.append(attribute.g)
+        elif attribute.type == AttributeProto.GRAPHS:
+            found += attribute.graphs
+    return found
+
+
+def scopes(top: GraphProto | FunctionProto, depth: int = 0) -> Iterator[GraphProto | FunctionProto]:
+    """A graph or function, and every subgraph within it."""
+    if depth > limits.NESTING:
+        raise InputError(
+            f"Subgraphs are nested more than {limits.NESTING} deep, which is the limit; flatten the model."
+        )
+    yield top
+    for node in top.node:
+        for body in bodies(node):
+            yield from scopes(body, depth + 1)
+
+
+def all_scopes(model: ModelProto) -> list[GraphProto | FunctionProto]:
+    return [*scopes(model.graph), *(scope for function in model.functions for scope in scopes(function))]
+
+
+def tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every tensor that a model stores, wherever it is."""
+    for scope in all_scopes(model):
+        sparse: list[SparseTensorProto] = []
+        if isinstance(scope, GraphProto):
+            yield from scope.initializer
+            sparse += scope.sparse_initializer
+        for attribute in (attribute for node in scope.node for attribute in node.attribute):
+            if attribute.type == AttributeProto.TENSOR and not attribute.ref_attr_name:
+                yield attribute.t
+            elif attribute.type == AttributeProto.TENSORS:
+                yield from attribute.tensors
+            elif attribute.type == AttributeProto.SPARSE_TENSOR and not attribute.ref_attr_name:
+                sparse.append(attribute.sparse_tensor)
+        for tensor in sparse:
+            yield from (tensor.values, tensor.indices)
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    names.update(tensor.values.name for tensor in graph.sparse_initializer)
+    names.update(name for node in graph.node for name in node.output)
+    return names
+
+
+def captured_names(node: NodeProto) -> list[str]:
+    """The names that a node's subgraphs read from outside themselves."""
+    captured: dict[str, None] = {}
+    for body in bodies(node):
+        own = defined_names(body) | {""}
+        read = [name for inner in body.node for name in (*inner.input, *captured_names(inner))]
+        captured.update((name, None) for name in (*read, *(value.name for value in body.output)) if name not in own)
+    return list(captured)
+
+
+def copy_fields(source: Message, target: Message, skip: Collection[str]) -> None:
+    """Copy a message without touching the fields in `skip`, which may be large."""
+    for field in source.DESCRIPTOR.fields:
+        if field.name in skip:
+            continue
+        value = getattr(source, field.name)
+        if not field.has_presence:
+            getattr(target, field.name).extend(value)
+        elif source.HasField(field.name) and isinstance(value, Message):
+            getattr(target, field.name).CopyFrom(value)
+        elif source.HasField(field.name):
+            setattr(target, field.name, value)

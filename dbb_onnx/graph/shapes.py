@@ -1,0 +1,170 @@
+"""Output shapes for the operators that do arithmetic on sizes, where ONNX's own inference gives up on symbols.
+
+A rule returns the shape of the first output, or raises `Refusal` to leave the node to ONNX.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from dbb_onnx.algebra import window as windows
+from dbb_onnx.algebra.size import Dim, Shape, Size, guess, is_static, unknown, volume
+from dbb_onnx.errors import Refusal
+from dbb_onnx.graph.facts import at_least
+from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.numpy_ops import END, margins, slices
+from dbb_onnx.graph.windows import read_window
+
+
+def _values(tensors: Sequence[Tensor]) -> list[Any]:
+    if not all(tensor.fact.is_small for tensor in tensors if tensor.name):
+        raise Refusal("an operand is unknown")
+    return [tensor.fact.symbolic_value().tolist() if tensor.name else None for tensor in tensors]
+
+
+def _target(tensor: Tensor) -> list[Dim]:
+    """A shape given as a tensor. If its value is unknown, its length still tells the rank."""
+    if tensor.fact.is_small:
+        return list(tensor.fact.symbolic_value().ravel().tolist())
+    (rank,) = tensor.fact.dims
+    if isinstance(rank, Size) or rank > 32:
+        raise Refusal("the rank is unknown")
+    return [unknown() for _ in range(rank)]
+
+
+def _broadcast(a: Sequence[Dim], b: Sequence[Dim]) -> Shape:
+    rank = max(len(a), len(b))
+    return tuple(map(_broadcast_dim, [1] * (rank - len(a)) + [*a], [1] * (rank - len(b)) + [*b]))
+
+
+def _broadcast_dim(a: Dim, b: Dim) -> Dim:
+    if a == b or 1 in (a, b):
+        return b if a == 1 else a
+    if isinstance(a, Size) and isinstance(b, Size):
+        return unknown(max(guess(a), guess(b)))
+    return b if isinstance(a, Size) else a
+
+
+def _elementwise(node: Node) -> Shape:
+    return reduce(_broadcast, (tensor.fact.dims for tensor in node.operands))
+
+
+def _windowed(node: Node) -> Shape:
+    batch, channels, *lengths = node.inputs[0].fact.dims
+    if node.op == "Conv":
+        channels = node.inputs[1].fact.dims[0]
+    elif node.op == "ConvTranspose":
+        channels = node.inputs[1].fact.dims[1] * node.attributes.get("group", 1)
+    return (batch, channels, *windows.outputs(read_window(node), tuple(lengths)))
+
+
+def _pad(node: Node) -> Shape:
+    dims = node.inputs[0].fact.dims
+    pads, axes = (_values([tensor])[0] if tensor else None for tensor in (node.operand(1), node.operand(3)))
+    amounts = margins(len(dims), pads or node.attributes["pads"], axes=axes)
+    return tuple(dim + before + after for dim, (before, after) in zip(dims, amounts, strict=True))
+
+
+def _slice(node: Node) -> Shape:
+    dims = list(node.inputs[0].fact.dims)
+    for axis, bounds in slices(len(dims), *_values(node.operands[1:]), **node.attributes).items():
+        dims[axis] = _sliced(dims[axis], *bounds)
+    return tuple(dims)
+
+
+def _sliced(length: Dim, start: Dim, end: Dim, step: int) -> Dim:
+    if isinstance(length, int) and isinstance(start, int) and isinstance(end, int):
+        return len(range(length)[max(start, -length) : end : step])
+    edges = [_edge(length, bound) for bound in (start, end)]
+    if step > 0 and edges[0] is not None and edges[1] is not None:
+        count = (edges[1] - edges[0] + (step - 1)) // step
+        if at_least(count) >= 0:
+            return count
+    return unknown(len(range(guess(length))[guess(start) : guess(end) : step]))
+
+
+def _edge(length: Dim, bound: Dim) -> Dim | None:
+    """Where a Slice bound falls, if it is clamped at no size."""
+    if isinstance(bound, Size):
+        gap = length - bound if isinstance(length, Size) else None
+        return bound if isinstance(gap, int) and gap >= 0 and at_least(bound) >= 0 else None
+    if bound >= END:
+        return length
+    return None if abs(bound) > at_least(length) else length + bound if bound < 0 else bound
+
+
+def _concat(node: Node) -> Shape:
+    columns = list(zip(*(tensor.fact.dims for tensor in node.operands), strict=True))
+    dims = [next((dim for dim in column if isinstance(dim, int)), column[0]) for column in columns]
+    dims[node.attributes["axis"]] = sum(columns[node.attributes["axis"]])
+    return tuple(dims)
+
+
+def _reshape(node: Node) -> Shape:
+    target, dims = _target(node.inputs[1]), node.inputs[0].fact.shape
+    if not node.attributes.get("allowzero"):
+        target = [(dims[axis] if dims else unknown()) if dim == 0 else dim for axis, dim in enumerate(target)]
+    if -1 in target:
+        rest = _missing(dims, [dim for dim in target if dim != -1]) if dims is not None else unknown()
+        target[target.index(-1)] = rest
+    return tuple(target)
+
+
+def _missing(whole: Shape, given: list[Dim]) -> Dim:
+    """The size that makes up the volume of `whole`."""
+    if 0 in whole:
+        return 0
+    left, likely = list(whole), volume(whole) // volume(given)
+    for dim in given:
+        if isinstance(dim, Size):
+            if dim not in left:
+                return unknown(likely)
+            left.remove(dim)
+    symbolic = [dim for dim in left if isinstance(dim, Size)]
+    have, need = (volume(dim for dim in dims if isinstance(dim, int)) for dims in (left, given))
+    factor, rest = divmod(have, need)
+    if rest or len(symbolic) > 1:
+        return unknown(likely)
+    return symbolic[0] * factor if symbolic else factor
+
+
+def _range(node: Node) -> Shape:
+    start, limit, delta = _values(node.operands)
+    if is_static((start, limit, delta)) or (start, delta) != (0, 1) or at_least(limit) < 0:
+        raise Refusal("left to ONNX")
+    return (limit,)
+
+
+def _resize(node: Node) -> Shape:
+    dims = node.inputs[0].fact.dims
+    if node.attributes.keys() & {"axes"} or node.attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise Refusal("left to ONNX")
+    if sizes := node.operand(3):
+        return tuple(_target(sizes))
+    if node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize" or is_static(dims):
+        raise Refusal("left to ONNX")
+    scales = node.attributes.get("scales") or _values(node.operands[-1:])[0] or ()
+    return tuple(
+        dim * int(scale) if scale == int(scale) else unknown(int(guess(dim) * scale))
+        for dim, scale in zip(dims, scales, strict=True)
+    )
+
+
+SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "Pow"), _elementwise),
+    **dict.fromkeys(("Conv", "ConvTranspose", "AveragePool", "MaxPool", "LpPool"), _windowed),
+    **dict.fromkeys(
+        ("Relu", "Clip", "Sigmoid", "Identity", "BatchNormalization", "ScatterND"),
+        lambda node: node.inputs[0].fact.dims,
+    ),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    "Concat": _concat,
+    "Expand": lambda node: _broadcast(node.inputs[0].fact.dims, _target(node.inputs[1])),
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    # These two take their element type from elsewhere than their first operand.
+    "ConstantOfShape": lambda node: tuple(_target(node.inputs[0])),
+    "Where": _elementwise,
+}

@@ -1,0 +1,164 @@
+"""Write a model and its data so that, whenever the process stops, the path holds one whole model."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from secrets import token_hex
+from typing import BinaryIO
+
+from onnx import ModelProto, TensorProto
+
+from dbb_onnx.errors import InputError
+from dbb_onnx.graph import protos
+from dbb_onnx.graph.facts import INDICES
+from dbb_onnx.graph.reading import PROTOBUF_LIMIT, parse
+from dbb_onnx.graph.storage import Extent, Storage, byte_size, is_external, locations, point_to
+
+INLINE_BYTES = 1024  # smaller tensors stay in the model, where shape inference needs them
+ALIGNMENT = 64
+CHUNK = 1 << 24
+
+
+def check_writable(path: Path, data_files: set[Path]) -> None:
+    """Find out before the work is done. `data_files` are the input's."""
+    with _writing(path):
+        if path.exists() and not path.is_file():
+            raise InputError(f"Cannot write '{path}': it is a folder or a device; give a file name.")
+        if path.resolve() in data_files:
+            raise InputError(f"Cannot write '{path}': it holds the input's weights; choose another name.")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InputError(f"Cannot write '{path}': it is read-only; choose another name.")
+        probe = _beside(path)
+        probe.touch(exist_ok=False)
+        probe.unlink()
+
+
+def needs_data_file(model: ModelProto) -> bool:
+    inline = sum(
+        byte_size(t) for t in protos.tensors(model) if not is_external(t) and t.data_type != TensorProto.STRING
+    )
+    return inline > 0.95 * PROTOBUF_LIMIT
+
+
+def save(model: ModelProto, path: Path, storage: Storage, input_data: set[Path]) -> None:
+    """Weights go to a data file if the input had one, or if they must. `model` then refers to that file."""
+    staged = [_beside(path) for _ in range(4)]
+    try:
+        with _writing(path):
+            if input_data or locations(model) or needs_data_file(model):
+                _save_with_data(model, path, storage, _data_path(path, storage, input_data), *staged)
+            else:
+                _stage(model, staged[0], path)
+                staged[0].replace(path)
+    finally:
+        final_model, interim_model, _, interim_data = staged
+        if final_model.exists() and interim_data.exists() and not interim_model.exists() and _names(path, interim_data):
+            staged.remove(interim_data)  # stopped between the two swaps, so the output depends on it
+        for leftover in staged:
+            leftover.unlink(missing_ok=True)
+
+
+def _save_with_data(
+    model: ModelProto,
+    path: Path,
+    storage: Storage,
+    data: Path,
+    final_model: Path,
+    interim_model: Path,
+    final_data: Path,
+    interim_data: Path,
+) -> None:
+    with _durable(final_data, like=path) as file:
+        moved = [
+            (tensor, *_append(tensor, storage, file)) for tensor in protos.tensors(model) if _belongs_in_data(tensor)
+        ]
+
+    def stage(staged: Path, location: Path) -> None:
+        for tensor, offset, length in moved:
+            point_to(tensor, location.name, offset, length)
+        _stage(model, staged, path)
+
+    in_use = data.exists()
+    if in_use:
+        # Two files cannot be swapped at once, so the model first moves to a copy of the new data.
+        with final_data.open("rb") as source, _durable(interim_data, like=path) as copy:
+            shutil.copyfileobj(source, copy, CHUNK)
+        stage(interim_model, interim_data)
+    stage(final_model, data)
+    if in_use:
+        interim_model.replace(path)
+    final_data.replace(data)
+    final_model.replace(path)
+
+
+def _data_path(path: Path, storage: Storage, input_data: set[Path]) -> Path:
+    """`NAME.data`, unless that file belongs to some other model than the one being replaced."""
+    in_place = (
+        storage.model is not None
+        and storage.model.parent.resolve() / storage.model.name == path.parent.resolve() / path.name
+    )
+    options = (path.with_name(f"{path.name}.{number}.data" if number else f"{path.name}.data") for number in count())
+    return next(
+        data
+        for data in options
+        if not data.exists() or (_names(path, data) and (in_place or data.resolve() not in input_data))
+    )
+
+
+def _names(model: Path, data: Path) -> bool:
+    with suppress(InputError):
+        return data.name in locations(parse(model))
+    return False
+
+
+def _belongs_in_data(tensor: TensorProto) -> bool:
+    if is_external(tensor):
+        return True
+    return tensor.HasField("raw_data") and byte_size(tensor) > INLINE_BYTES * (8 if tensor.data_type in INDICES else 1)
+
+
+def _append(tensor: TensorProto, storage: Storage, file: BinaryIO) -> tuple[int, int]:
+    file.write(bytes(-file.tell() % ALIGNMENT))
+    offset = file.tell()
+    for chunk in _chunks(storage.locate(tensor)) if is_external(tensor) else [tensor.raw_data]:
+        file.write(chunk)
+    return offset, file.tell() - offset
+
+
+def _chunks(extent: Extent) -> Iterator[bytes]:
+    with extent.path.open("rb") as source:
+        source.seek(extent.offset)
+        for done in range(0, extent.length, CHUNK):
+            yield source.read(min(CHUNK, extent.length - done))
+
+
+def _stage(model: ModelProto, staged: Path, like: Path) -> None:
+    with _durable(staged, like) as file:
+        file.write(model.SerializeToString())
+
+
+@contextmanager
+def _durable(path: Path, like: Path) -> Iterator[BinaryIO]:
+    with path.open("xb") as file:
+        if like.exists():
+            shutil.copymode(like, path)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:64]}.{token_hex(4)}.tmp")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write '{path}': {error.strerror}; choose a folder that exists, is writable and has room."
+        ) from error

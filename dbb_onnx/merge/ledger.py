@@ -1,0 +1,72 @@
+"""The exact cost of changing how one tensor is computed, counting everything that it frees or revives."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dbb_onnx.algebra.form import Form
+from dbb_onnx.graph.nodes import Tensor
+
+
+class Price(NamedTuple):
+    cost: float = 0.0
+    nodes: int = 0
+    filters: int = 0  # Convs, pools and matrix products
+
+    def plus(self, other: "Price", sign: int = 1) -> "Price":
+        return Price(
+            self.cost + sign * other.cost, self.nodes + sign * other.nodes, self.filters + sign * other.filters
+        )
+
+    @property
+    def is_saving(self) -> bool:
+        """Of a change. Many small operators can look cheaper than one large one, and seldom are."""
+        return self.cost < 0 and self.nodes <= 0 and self.filters <= 0
+
+
+@dataclass(slots=True, eq=False)
+class Recipe:
+    """One way to compute a tensor from `sources`."""
+
+    sources: tuple[Tensor, ...]
+    price: Price
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Option(Recipe):
+    """A recipe with its form. It stands for the link of `tensor` applied to `parts`; a source has neither."""
+
+    form: Form
+    tensor: Tensor | None = None
+    parts: tuple["Option", ...] = ()
+    passes: frozenset[str] = frozenset()
+
+
+class Ledger:
+    def __init__(self, recipes: dict[Tensor, Recipe], pinned: Iterable[Tensor]) -> None:
+        self.recipes = recipes
+        self.uses = Counter(source for recipe in recipes.values() for source in recipe.sources)
+        self.uses.update(pinned)
+
+    def switch(self, tensor: Tensor, recipe: Recipe) -> Price:
+        """Compute a tensor that is in use another way. Returns the change in the price of the whole graph."""
+        old, self.recipes[tensor] = self.recipes[tensor], recipe
+        # New uses first, so that the walk stops at once at everything the two recipes share.
+        return self._count(recipe, +1).plus(self._count(old, -1), -1)
+
+    def weigh(self, tensor: Tensor, recipe: Recipe) -> Price:
+        old = self.recipes[tensor]
+        change = self.switch(tensor, recipe)
+        self.switch(tensor, old)
+        return change
+
+    def _count(self, recipe: Recipe, step: int) -> Price:
+        total, pending = recipe.price, list(recipe.sources)
+        while pending:
+            source = pending.pop()
+            self.uses[source] += step
+            if self.uses[source] == (step > 0) and source in self.recipes:
+                total = total.plus(self.recipes[source].price)
+                pending += self.recipes[source].sources
+        return total

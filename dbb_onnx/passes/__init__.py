@@ -1,0 +1,1 @@
+"""The rewrites, one family a file. `dbb_onnx.pipeline` lists them in order."""

@@ -1,0 +1,51 @@
+"""Store what follows from constants and fixed sizes alone, unless that would make the file larger."""
+
+from contextlib import suppress
+
+from dbb_onnx.errors import Refusal
+from dbb_onnx.graph.facts import SMALL
+from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.passes.base import Pass
+
+
+def fold_constants(graph: Graph) -> int:
+    released = _released_bytes(graph)
+    needed = {tensor for tensor in graph.tensors.values() if tensor.protected}
+    rewrites = []
+    for node in reversed(graph.nodes):  # so that only the last node of a constant subgraph is computed
+        if needed.isdisjoint(node.outputs):
+            continue
+        tensor = node.outputs[0]
+        if (
+            node in released
+            and not tensor.protected
+            and (tensor.fact.elements <= SMALL or _bytes(tensor) <= released[node])
+        ):
+            with suppress(Refusal):
+                rewrites.append(Rewrite(tensor, [node], constants={tensor.name: tensor.value()}))
+                continue
+        needed.update(node.inputs)
+    graph.apply(rewrites[::-1])
+    return len(rewrites)
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.fact.elements * tensor.fact.numpy_type.itemsize
+
+
+def _released_bytes(graph: Graph) -> dict[Node, int]:
+    """For each node that computes a constant, the stored bytes that only it needs."""
+    released: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.op != "Constant" and node.outputs and node.outputs[0].fact.constant and not node.in_call:
+            private = [t for t in node.inputs if t.fact.constant and len(t.readers) == 1 and not t.protected]
+            released[node] = sum(released[t.producer] if t.producer in released else _stored(t) for t in private)
+    return released
+
+
+def _stored(tensor: Tensor) -> int:
+    return _bytes(tensor) if tensor.stored is not None or (tensor.producer and tensor.producer.op == "Constant") else 0
+
+
+PASS = Pass("fold-constants", "Compute constants and fixed shapes, without storing a large tensor", tidy=fold_constants)

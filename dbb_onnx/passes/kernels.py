@@ -1,0 +1,80 @@
+"""Conv, ConvTranspose, Gemm and MatMul as filters, and the steps that the algebra takes when two filters meet.
+
+Transform III: `conv(conv(x; A); B) = conv(x; B * A)`, where the border allows it.
+Transform VI: a small kernel is a large one with zeros round it.
+"""
+
+import numpy as np
+
+from dbb_onnx.algebra import form as forms
+from dbb_onnx.algebra import kernel
+from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra.lazy import Array, Lazy
+from dbb_onnx.algebra.term import Filter, Kind, channels_first, channels_last
+from dbb_onnx.algebra.window import POINT
+from dbb_onnx.algebra.wiring import Wiring
+from dbb_onnx.errors import Refusal
+from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.windows import read_window
+from dbb_onnx.passes.base import Link, Pass, Rule
+
+
+def conv(node: Node, output: Tensor) -> Link | None:
+    weight, (rows, columns, *_) = _weight(node.inputs[1])
+    groups, window = node.attributes.get("group", 1), read_window(node)
+    if groups < 1 or rows % groups:
+        raise Refusal("its groups do not divide its weight")
+    reads, writes = columns * groups, rows
+    if node.op == "ConvTranspose":
+        weight, reads, writes = Lazy(kernel.swap_sides, weight, groups), writes, reads
+    part = Filter(Kind.CONV, Wiring(range(reads), range(writes), groups), window, weight)
+
+    bias = None
+    if given := node.operand(2):
+        bias, shape = _weight(given)
+        if shape != (writes,):
+            raise Refusal("its bias does not fit its weight")
+
+    def apply(form: Form) -> Form:
+        return form.through(part).shifted(bias) if bias else form.through(part)
+
+    return Link(node.inputs[:1], apply, channels_first(len(window) + 2), sweeps=None)
+
+
+def matrix_product(node: Node, output: Tensor) -> Link | None:
+    """A 1x1 Conv on a tensor whose channels come last."""
+    attributes, rank = node.attributes, len(node.inputs[0].fact.dims)
+    if node.inputs[1].fact.constant is None or attributes.get("transA") or rank < 2:
+        return None
+    stored, shape = _weight(node.inputs[1])
+    if len(shape) != 2:
+        return None
+    writes, reads = shape if attributes.get("transB") else shape[::-1]
+
+    def as_kernel(matrix: Array) -> Array:
+        rows: Array = attributes.get("alpha", 1.0) * (matrix if attributes.get("transB") else matrix.T)
+        return rows.reshape(writes, reads, *(1,) * (rank - 2))
+
+    part = Filter(Kind.MATRIX, Wiring(range(reads), range(writes)), (POINT,) * (rank - 2), Lazy(as_kernel, stored))
+    given = node.operand(2)
+    bias = None if given is None else np.multiply(attributes.get("beta", 1.0), kernel.widened(given.value()))
+
+    def apply(form: Form) -> Form:
+        form = form.through(part)
+        return form if bias is None else form.shifted(Lazy.of(form.per_channel(bias)))
+
+    return Link(node.inputs[:1], apply, channels_last(rank), sweeps=None)
+
+
+def _weight(tensor: Tensor) -> tuple[Lazy[Array], tuple[int, ...]]:
+    if tensor.fact.constant is None or not tensor.fact.elements:
+        raise Refusal(f"its weight '{tensor.name}' is not a stored floating-point constant")
+    return Lazy(kernel.widened, tensor.fact.constant), tensor.fact.dims  # type: ignore[return-value]
+
+
+# These are what the other rules merge into, so they are always on.
+FILTER_RULES: dict[str, Rule] = {"Conv": conv, "ConvTranspose": conv, "Gemm": matrix_product, "MatMul": matrix_product}
+
+SEQUENCE = Pass(forms.SEQUENCE, "Compose Convs that follow one another, such as 1x1 then KxK (transform III)")
+MULTI_SCALE = Pass(forms.MULTI_SCALE, "Align kernels of different sizes so that they can be joined (transform VI)")
+FOLD_FORWARD = Pass(forms.FOLD_FORWARD, "Fold a scale and shift into the Conv or Gemm after it")

@@ -1,0 +1,57 @@
+"""Remove nodes that pass their input on unchanged: Identity, a Cast to the same type, Dropout outside training."""
+
+from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.passes.base import Link, Pass
+
+
+def _is_identity(node: Node) -> bool:
+    if node.op == "Cast":
+        return bool(node.inputs[0].fact.dtype == node.attributes.get("to"))
+    if node.op == "Dropout":
+        training = node.operand(2)
+        is_off = training is None or (training.fact.constant is not None and not training.value().any())
+        return is_off and not any(mask.is_needed for mask in node.outputs[1:])
+    return node.op == "Identity"
+
+
+def identity(node: Node, output: Tensor) -> Link | None:
+    return Link(node.inputs[:1], lambda form: form, sweeps=0) if _is_identity(node) else None
+
+
+def remove_identities(graph: Graph) -> int:
+    unread = []
+    for node in graph.nodes:
+        if node.in_call or not _is_identity(node):
+            continue
+        source, result = node.inputs[0], node.outputs[0]
+        if not result.protected and result.readers and _can_rename(result):
+            graph.reroute(result, source)
+            unread.append(result)
+        elif (
+            result.protected
+            and not source.protected
+            and _can_rename(source)
+            and source.is_data
+            and source.producer
+            and not source.producer.in_call
+        ):
+            # The name of the result has to stay, so the node before takes it over.
+            graph.swap_producers(source, result)
+            graph.reroute(source, result)
+            unread.append(source)
+    graph.prune(unread)
+    return len(unread)
+
+
+def _can_rename(tensor: Tensor) -> bool:
+    """Subgraphs and function calls refer to it by name."""
+    return not any(node.in_call or tensor in node.inputs[node.arity :] for node in tensor.readers)
+
+
+PASS = Pass(
+    "remove-identity",
+    "Remove nodes that change nothing",
+    rules=dict.fromkeys(("Identity", "Cast", "Dropout"), identity),
+    tidy=remove_identities,
+)

@@ -1,0 +1,141 @@
+"""The passes in order, and the loop that runs them until nothing changes."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Sequence
+from difflib import get_close_matches
+from typing import TypeAlias
+
+import numpy as np
+from onnx import ModelProto
+
+from dbb_onnx.errors import InputError
+from dbb_onnx.graph.builder import FILTER_OPS
+from dbb_onnx.graph.scope import ModelScope
+from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.merge.merger import Merger
+from dbb_onnx.passes import (
+    average_pool,
+    border_term,
+    branch_add,
+    conv_bn,
+    depth_concat,
+    fold_constants,
+    kernels,
+    padding,
+    remove_dead,
+    remove_identity,
+    ring,
+    slicing,
+    transpose,
+)
+from dbb_onnx.passes.base import Pass
+from dbb_onnx.report.census import count
+from dbb_onnx.report.record import Change, NearMiss, Report
+
+# Where several have a rule for one operator, the first that matches is used.
+PASSES = (
+    ring.PASS,
+    conv_bn.PASS,
+    branch_add.PASS,
+    kernels.SEQUENCE,
+    depth_concat.PASS,
+    average_pool.PASS,
+    kernels.MULTI_SCALE,
+    kernels.FOLD_FORWARD,
+    padding.PASS,
+    slicing.PASS,
+    transpose.PASS,
+    border_term.PASS,
+    remove_identity.PASS,
+    fold_constants.PASS,
+    remove_dead.PASS,
+)
+MOST_ROUNDS = 50  # every rewrite lowers the cost, so this is met only if two of them undo each other
+OLDEST_OPSET = 7  # before it, operators broadcast by other rules
+
+# Returns the rewrites that may be applied.
+Check: TypeAlias = Callable[[Graph, Sequence[Rewrite]], Sequence[Rewrite]]
+log = logging.getLogger("dbb_onnx")
+
+
+def select(only: Collection[str] = (), skip: Collection[str] = (), extra: Collection[str] = ()) -> list[Pass]:
+    names = [each.name for each in PASSES]
+    for name in (*only, *skip, *extra):
+        if name not in names:
+            hint = "".join(f"did you mean '{match}'? " for match in get_close_matches(name, names, 1))
+            raise InputError(f"There is no pass named '{name}'; {hint}`dbb-onnx passes` lists them.")
+    chosen = {*(only or (each.name for each in PASSES if each.default)), *extra} - set(skip)
+    return [each for each in PASSES if each.name in chosen]
+
+
+class Pipeline:
+    """One run over one model."""
+
+    def __init__(self, passes: Sequence[Pass], check: Check | None = None) -> None:
+        self.passes, self.check = passes, check
+        self.report = Report()
+        self._frozen: dict[str, NearMiss | None] = {}  # tensors whose rewrite failed, which are not tried again
+
+    def run(self, scope: ModelScope) -> ModelProto:
+        model = scope.model
+        if 0 < scope.opset < OLDEST_OPSET:
+            raise InputError(
+                f"The model uses opset {scope.opset}, and the oldest supported is {OLDEST_OPSET}; "
+                "convert it with onnx.version_converter."
+            )
+        with np.errstate(all="ignore"):  # whatever is not finite is refused where it would be stored
+            graph = Graph(model.graph, scope)
+            self._optimize(graph)
+        self.report.near_misses += filter(None, self._frozen.values())
+        return graph.to_model()
+
+    def _optimize(self, graph: Graph) -> bool:
+        count(graph, self.report.before)
+        changed = False
+        for node in [node for node in graph.nodes if node.has_bodies]:
+            changed |= graph.rewrite_bodies(node, self._optimize)
+        for _ in range(MOST_ROUNDS):
+            edits = sum(self._apply(graph, each.propose(graph)) for each in self.passes if each.propose)
+            merger = Merger(graph, self.passes, self._frozen)
+            edits += self._apply(graph, merger.rewrites()) + len(merger.refused)
+            self._frozen |= merger.refused
+            for each in self.passes:
+                if each.tidy and (tidied := each.tidy(graph)):
+                    self.report.tidied[each.name] += tidied
+                    edits += tidied
+            if not edits:
+                break
+            changed = True
+        else:
+            log.warning(
+                "The passes did not settle in %d rounds; the result is right but may not be final.", MOST_ROUNDS
+            )
+        self.report.near_misses += merger.near_misses()
+        count(graph, self.report.after)
+        return changed
+
+    def _apply(self, graph: Graph, proposed: Iterable[Rewrite]) -> int:
+        rewrites = [rewrite for rewrite in proposed if rewrite.tensor.name not in self._frozen]
+        if rewrites:
+            accepted = self.check(graph, rewrites) if self.check else rewrites
+            self._frozen |= dict.fromkeys(rewrite.tensor.name for rewrite in set(rewrites) - set(accepted))
+            self.report.changes += map(_describe, accepted)
+            graph.apply(accepted)
+        return len(rewrites)
+
+
+def _describe(rewrite: Rewrite) -> Change:
+    def joins(ops: Iterable[tuple[str, int]]) -> int:
+        return sum(operands - 1 for op, operands in ops if op in ("Add", "Sub", "Sum", "Concat"))
+
+    before = joins((node.op, sum(tensor.is_data for tensor in node.inputs) or 1) for node in rewrite.replaced)
+    after = joins((node.op_type, sum(name not in rewrite.constants for name in node.input)) for node in rewrite.nodes)
+    return Change(
+        rewrite.tensor.name,
+        tuple(sorted(rewrite.passes)),
+        tuple(node.label for node in rewrite.replaced),
+        tuple(node.name for node in rewrite.nodes),
+        is_block=before > after
+        or sum(node.op in FILTER_OPS for node in rewrite.replaced)
+        > sum(node.op_type in FILTER_OPS for node in rewrite.nodes),
+    )

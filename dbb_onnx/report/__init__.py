@@ -1,0 +1,1 @@
+"""One record of what happened, and the views of it."""

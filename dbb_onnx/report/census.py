@@ -1,0 +1,45 @@
+"""Count what a graph holds."""
+
+from dbb_onnx.algebra.size import guess, volume
+from dbb_onnx.graph.builder import FILTER_OPS
+from dbb_onnx.graph.facts import REALS
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.report.record import Counts
+
+
+def count(graph: Graph, counts: Counts) -> None:
+    """Add this graph, without its subgraphs, to `counts`."""
+    counts.nodes += len(graph.nodes)
+    counts.operators.update(node.op for node in graph.nodes)
+    stored = [tensor for tensor in graph.tensors.values() if tensor.stored is not None]
+    for fact in {tensor.fact for tensor in graph.tensors.values() if tensor.stored is None}:
+        counts.types.add(fact.dtype)
+        if fact.constant is None:
+            counts.largest_tensor = max(counts.largest_tensor, volume(fact.shape or ()))
+    for node in graph.nodes:
+        if node.op == "Constant":
+            stored += node.outputs
+        elif node.op in FILTER_OPS and node.arity > 1:
+            counts.multiply_adds += _multiply_adds(node)
+            if node.op.startswith("Conv"):
+                counts.convs += 1
+                counts.kernels.add("x".join(str(guess(size)) for size in (node.inputs[1].fact.shape or ())[2:]))
+    counts.parameters += sum(volume(tensor.fact.shape or ()) for tensor in stored if tensor.fact.dtype in REALS)
+
+
+def count_all(graph: Graph, counts: Counts) -> Counts:
+    count(graph, counts)
+    for node in graph.nodes:
+        for body in graph.bodies(node):
+            count_all(body, counts)
+    return counts
+
+
+def _multiply_adds(node: Node) -> int:
+    data, weight, result = (tensor.fact.shape for tensor in (*node.inputs[:2], node.outputs[0]))
+    if not (data and weight and result):
+        return 0
+    if node.op.startswith("Conv"):
+        return volume(result if node.op == "Conv" else data) * volume(weight[1:])
+    return volume(result) * guess(data[0 if node.attributes.get("transA") else -1])

@@ -1,0 +1,123 @@
+"""What a run did, found and checked."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Counts:
+    """Over a model's graph, its subgraphs and each call of its functions."""
+
+    nodes: int = 0
+    convs: int = 0  # Conv and ConvTranspose
+    parameters: int = 0  # floating-point numbers stored
+    multiply_adds: int = 0  # of Convs and matrix products, at the size analysed
+    operators: set[str] = field(default_factory=set)
+    kernels: set[str] = field(default_factory=set)  # such as "3x3"
+    types: set[int] = field(default_factory=set)  # of all tensors, as `onnx.TensorProto` numbers them
+    largest_tensor: int = 0  # elements, of those that are fed or computed
+
+
+@dataclass(frozen=True)
+class Change:
+    """One region that was replaced."""
+
+    tensor: str
+    passes: tuple[str, ...]
+    removed: tuple[str, ...]  # node names
+    added: tuple[str, ...]
+    is_block: bool  # it joined branches or Convs, where other changes only fold a node into one
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    node: str
+    reason: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A tensor that differs. `error` is a share of its range, so it is also the `rtol` that would pass."""
+
+    tensor: str
+    provider: str
+    error: float
+    detail: str
+
+    def __str__(self) -> str:
+        return f"'{self.tensor}' on {self.provider} {self.detail}"
+
+
+@dataclass
+class Comparison:
+    """Two whole models on one provider."""
+
+    provider: str
+    compared: list[str] = field(default_factory=list)  # outputs
+    not_compared: dict[str, str] = field(default_factory=dict)  # outputs, each with the reason
+    error: float = 0.0  # the largest, as a share of an output's range
+    mismatches: list[Mismatch] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Verification:
+    comparisons: list[Comparison] = field(default_factory=list)
+    regions_checked: int = 0
+    regions_not_checked: dict[str, str] = field(default_factory=dict)  # by tensor, with the reason
+    faults: list[Mismatch] = field(default_factory=list)  # regions that failed and were left as they were
+
+    @property
+    def mismatches(self) -> list[Mismatch]:
+        return [mismatch for comparison in self.comparisons for mismatch in comparison.mismatches]
+
+    @property
+    def error(self) -> float:
+        return max((comparison.error for comparison in self.comparisons), default=0.0)
+
+    @property
+    def gaps(self) -> list[str]:
+        """What stands between this and a complete pass, mismatches aside."""
+        gaps = [f"a rewrite was wrong and was not applied: {fault}" for fault in self.faults]
+        for comparison in self.comparisons:
+            gaps += [
+                f"'{name}' was not compared on {comparison.provider}: {why}"
+                for name, why in comparison.not_compared.items()
+            ]
+        return gaps + [
+            f"the region of '{name}' was not checked: {why}" for name, why in self.regions_not_checked.items()
+        ]
+
+    @property
+    def ok(self) -> bool:
+        """Everything was compared, and agreed."""
+        return not self.mismatches and not self.gaps
+
+    def failure(self, strict: bool = True) -> str:
+        """One sentence on the first mismatch or, if `strict`, the first gap. Empty if there is none."""
+        problems = [*map(str, self.mismatches), *(self.gaps if strict else ())]
+        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+        return f"Verification failed: {problems[0]}{more}." if problems else ""
+
+
+@dataclass
+class Report:
+    before: Counts = field(default_factory=Counts)
+    after: Counts = field(default_factory=Counts)
+    changes: list[Change] = field(default_factory=list)
+    tidied: Counter[str] = field(default_factory=Counter)  # edits, by pass
+    near_misses: list[NearMiss] = field(default_factory=list)
+    verification: Verification | None = None
+
+    @property
+    def blocks(self) -> int:
+        return sum(change.is_block for change in self.changes)
+
+    @property
+    def new_operators(self) -> list[str]:
+        return sorted(self.after.operators - self.before.operators)
+
+    @property
+    def new_kernels(self) -> list[str]:
+        return sorted(self.after.kernels - self.before.kernels)

@@ -1,0 +1,125 @@
+"""onnxruntime sessions that run a model exactly as it is written, on exactly the provider asked for."""
+
+import ctypes
+import io
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, ValueInfoProto, helper
+
+from dbb_onnx.algebra.lazy import Array
+
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+
+class RunError(Exception):
+    """onnxruntime could not load or run a model."""
+
+
+@cache
+def onnxruntime() -> Any:
+    """Loaded on first use: rewriting alone seldom needs it."""
+    import onnxruntime
+
+    return onnxruntime
+
+
+def declare(name: str, array: Array) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+
+@contextmanager
+def _as_run_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's exceptions have no common base
+        text = " ".join(str(error).split())
+        noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:.*?\)(?: const)? (?=[A-Z]|\w+ ))?"
+        raise RunError(re.sub(noise, "", text)[:300].rstrip(". ")) from error
+
+
+class Session:
+    """Graph optimizations are off, or a comparison would be of onnxruntime's rewrites and not of ours."""
+
+    def __init__(
+        self,
+        model: ModelProto,
+        provider: str = "cpu",
+        *,
+        data_folder: Path | None = None,
+        custom_ops: Sequence[str] = (),
+        threads: int = 0,
+    ) -> None:
+        ort = onnxruntime()
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.intra_op_num_threads = threads
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy mapped weights
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if data_folder:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
+        settings = {}
+        if provider == "cuda":
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            settings = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+        with _as_run_error():
+            for library in custom_ops:
+                options.register_custom_ops_library(library)
+            providers = [(PROVIDERS[provider], settings)]
+            self._session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
+        if provider == "cuda":
+            self._confirm_gpu()
+
+    def _confirm_gpu(self) -> None:
+        if PROVIDERS["cuda"] not in self._session.get_providers():
+            raise RunError("the CUDA provider did not load; its libraries come with the `cuda` extra")
+        for part in self._session.get_provider_graph_assignment_info():
+            if part.ep_name != PROVIDERS["cuda"] and any(node.op_type == "Conv" for node in part.get_nodes()):
+                raise RunError("onnxruntime put a Conv on the CPU")
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        with _as_run_error():
+            values = self._session.run(None, {name: np.asarray(array, order="C") for name, array in feeds.items()})
+        return {output.name: value for output, value in zip(self._session.get_outputs(), values, strict=True)}
+
+
+def library_problem(library: str) -> str | None:
+    """Why a library of custom operators does not load, if it does not."""
+    try:
+        with _as_run_error():
+            onnxruntime().SessionOptions().register_custom_ops_library(library)
+    except RunError as error:
+        return str(error)
+    return None
+
+
+@cache
+def cuda_problem() -> str | None:
+    """Why a Conv does not run on a GPU here, if it does not. onnxruntime-gpu lists CUDA either way."""
+    ort = onnxruntime()
+    if PROVIDERS["cuda"] not in ort.get_available_providers():
+        return "this onnxruntime has no CUDA provider; run `pip install --force-reinstall --no-deps onnxruntime-gpu`"
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:  # asked first, as loading CUDA's own libraries takes seconds
+        return "no NVIDIA driver is installed"
+    with redirect_stdout(io.StringIO()):
+        ort.preload_dlls()
+    ones = np.ones((1, 1, 2, 2), np.float32)
+    conv = helper.make_node("Conv", ["x", "x"], ["y"])
+    graph = helper.make_graph([conv], "probe", [declare("x", ones)], [helper.make_empty_tensor_value_info("y")])
+    try:
+        Session(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), "cuda").run(
+            {"x": ones}
+        )
+    except RunError as error:
+        return str(error)
+    return None
