@@ -106,6 +106,7 @@ class Pipeline:
             if not edits:
                 break
             changed = True
+            graph.infer_all()  # sizes that looked unrelated may now be seen to be equal
         else:
             log.warning(
                 "The passes did not settle in %d rounds; the result is right but may not be final.", MOST_ROUNDS

@@ -26,7 +26,7 @@ class _ByIdentity:
     __setattr__ = object.__setattr__
 
 
-class Tensor(_ByIdentity, gs.Variable):  # type: ignore[misc]
+class Tensor(_ByIdentity, gs.Variable):
     name: str
     fact: Fact = UNKNOWN
     stored: TensorProto | Array | None = None  # an initializer: from the file, or made by a rewrite
@@ -44,7 +44,7 @@ class Tensor(_ByIdentity, gs.Variable):  # type: ignore[misc]
     @property
     def readers(self) -> list["Node"]:
         """A node is listed once for each of its inputs that this is."""
-        return self.outputs  # type: ignore[no-any-return]
+        return self.outputs
 
     @property
     def is_needed(self) -> bool:
@@ -65,20 +65,20 @@ class Call:
     intact: bool = True
 
 
-class Node(_ByIdentity, gs.Node):  # type: ignore[misc]
+class Node(_ByIdentity, gs.Node):
     """`inputs` holds the node's operands, and then the tensors that its subgraphs read."""
 
     op: str
     name: str
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+    inputs: list[Tensor]  # type: ignore[assignment]
+    outputs: list[Tensor]  # type: ignore[assignment]
     call: Call | None = None
     edited = False  # its tensors differ from those that its proto names
 
     def __init__(self, proto: NodeProto, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         # A custom operator gets a qualified name, so that no rule takes it for a standard one.
         op = proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}::{proto.op_type}"
-        super().__init__(op, proto.name, {}, inputs, outputs)
+        super().__init__(op, proto.name, {}, [*inputs], [*outputs])
         self.proto = proto
         self.arity = len(proto.input)
 

@@ -164,6 +164,7 @@ SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
     "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,
+    "Tile": lambda node: tuple(a * b for a, b in zip(node.inputs[0].fact.dims, _target(node.inputs[1]), strict=True)),
     # These two take their element type from elsewhere than their first operand.
     "ConstantOfShape": lambda node: tuple(_target(node.inputs[0])),
     "Where": _elementwise,

@@ -50,7 +50,7 @@ class Graph:
                 self.tensors[name].protected = True
         for value in proto.output:
             self._find(value.name, "The graph's output list").protected = True
-        self._infer_all()
+        self.infer_all()
 
     def _read_inputs(self) -> None:
         scope, overridable = self.scope, set(self.scope.trainable)
@@ -104,7 +104,7 @@ class Graph:
         inputs = [self.tensors.get(name) or self._find(name, f"Node '{proto.name or proto.op_type}'") for name in reads]
         return Node(proto, inputs, [self._define(name) for name in proto.output] if outputs is None else outputs)
 
-    def _infer_all(self) -> None:
+    def infer_all(self) -> None:
         """A Conv tells the rank and channels of an input that nothing else does; then infer again with that."""
         told: dict[Tensor, Fact] = {}
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""Remove nodes that pass their input on unchanged: Identity, a Cast to the same type, Dropout outside training."""
+"""Remove nodes that pass their input on unchanged, such as a Cast to the same type or Dropout outside training."""
 
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.view import Graph
@@ -12,7 +12,10 @@ def _is_identity(node: Node) -> bool:
         training = node.operand(2)
         is_off = training is None or (training.fact.constant is not None and not training.value().any())
         return is_off and not any(mask.is_needed for mask in node.outputs[1:])
-    return node.op == "Identity"
+    if node.op in ("Reshape", "Expand"):
+        shape = node.inputs[0].fact.shape
+        return shape is not None and shape == node.outputs[0].fact.shape
+    return node.op == "Identity" or (node.op in ("Concat", "Sum") and node.arity == 1)
 
 
 def identity(node: Node, output: Tensor) -> Link | None:
@@ -52,6 +55,6 @@ def _can_rename(tensor: Tensor) -> bool:
 PASS = Pass(
     "remove-identity",
     "Remove nodes that change nothing",
-    rules=dict.fromkeys(("Identity", "Cast", "Dropout"), identity),
+    rules=dict.fromkeys(("Identity", "Cast", "Dropout", "Reshape", "Expand", "Concat", "Sum"), identity),
     tidy=remove_identities,
 )

@@ -1,0 +1,1 @@
+"""Networks to try the optimizer on. Not installed with the package."""

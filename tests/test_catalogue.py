@@ -1,0 +1,28 @@
+import re
+
+import pytest
+from helpers import ROOT, assert_same, operators, optimized, parse, weights
+
+from dbb_onnx import apply_passes
+from dbb_onnx.pipeline import PASSES
+
+NAMES = [each.name for each in PASSES]
+
+
+def numbers(model):
+    return sorted(array.ravel().tolist() for array in weights(model).values())
+
+
+def test_every_page_is_a_pass():
+    assert {path.stem for path in (ROOT / "passes").glob("*.md")} == {"README", *NAMES}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_page(name):
+    page = (ROOT / "passes" / f"{name}.md").read_text()
+    before, after = map(parse, re.findall(r"```onnx\n(.*?)```", page, re.DOTALL))
+    assert_same(before, after)
+
+    result = optimized(before, extra=[name])
+    assert (operators(result), numbers(result)) == (operators(after), numbers(after))
+    assert operators(apply_passes(before, skip=[name])) != operators(after)

@@ -1,0 +1,114 @@
+import subprocess
+import sys
+
+import onnx
+import pytest
+from click.testing import CliRunner
+from helpers import BLOCK, SAMPLE, assert_same, ops, parse
+
+import dbb_onnx
+from dbb_onnx.cli import main
+from dbb_onnx.pipeline import PASSES
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+def saved(text, folder):
+    onnx.save(parse(text), folder / "in.onnx")
+    return folder / "in.onnx"
+
+
+def test_the_main_job(out):
+    result = command("optimize", SAMPLE, out)
+    assert result.exit_code == 0
+    for expected in ("Merged 2 blocks", "Nodes", "Convs", "Parameters", "Multiply-adds", "largest error"):
+        assert expected in result.output
+    assert ops(onnx.load(out)) == {"Conv": 2, "Relu": 2}
+    assert_same(onnx.load(SAMPLE), onnx.load(out))
+
+
+def test_no_verify_says_so_and_loads_neither_onnxruntime_nor_torch(out):
+    script = (
+        "import sys; from dbb_onnx.cli import main; main(sys.argv[1:], standalone_mode=False);"
+        "assert not {'torch', 'onnxruntime'} & set(sys.modules)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script, "optimize", SAMPLE, out, "--no-verify"], capture_output=True, check=True
+    )
+    assert b"Not verified" in result.stdout
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_the_module_runs_without_loading_onnx(flag):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "dbb_onnx", flag], capture_output=True, text=True, check=True
+    )
+    assert ("optimize" if flag == "--help" else dbb_onnx.__version__) in result.stdout
+    assert not {"onnx", "onnxruntime", "numpy"} & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+
+
+def test_passes_lists_every_name():
+    starts = {line.split()[0] for line in command("passes").output.splitlines()}
+    assert starts >= {each.name for each in PASSES}
+
+
+@pytest.mark.parametrize(
+    ("options", "convs"),
+    [
+        (["--skip", "branch-add"], 2),
+        (["--skip", "conv-bn"], 1),
+        (["--only", "branch-add"], 2),
+        (["--only", "branch-add", "--only", "multi-scale"], 1),
+        (["--keep", "b"], 2),
+    ],
+)
+def test_choosing_what_to_rewrite(options, convs, out, tmp_path):
+    assert command("optimize", saved(BLOCK, tmp_path), out, *options).exit_code == 0
+    assert ops(onnx.load(out))["Conv"] == convs
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--skip", "conv_bn"], "did you mean 'conv-bn'"),
+        (["--keep", "nothing"], "no tensor named 'nothing'"),
+        (["--input-shape", "1,4,8,8"], "x=1,3,224,224"),
+        (["--input-shape", "z=1,4,8,8"], "no input named 'z'"),
+        (["--input-shape", "x=1,3,8,8"], "?,4,?,?"),
+        (["--no-verify", "--strict"], "turned off"),
+        (["--rtol", "nan"], "finite"),
+        (["--inputs", "missing.npz"], "No such file"),
+        (["--custom-ops", "missing.so"], "does not load"),
+    ],
+)
+def test_bad_usage_names_the_cause(options, cause, out, tmp_path):
+    result = command("optimize", saved(BLOCK, tmp_path), out, *options)
+    assert (result.exit_code, out.exists()) == (2, False)
+    assert cause in result.stderr
+
+
+def test_the_summary_lists_operators_and_kernels_that_are_new(out, tmp_path):
+    text = """g (float[1,4,8,8] x, float[4,4,1,2] w_a, float[4,4,2,1] w_b, float[4,1,1] w_c)
+    => (float[1,4,7,7] y, float[1,4,8,8] z) {
+      t = Conv(x, w_a)
+      y = Conv(t, w_b)
+      u = Mul(x, w_c)
+      z = Add(u, w_c)
+    }"""
+    output = command("optimize", saved(text, tmp_path), out).output
+    assert "New kernel sizes: 2x2" in output
+    assert "New operators: BatchNormalization" in output
+
+
+def test_names_from_the_model_stay_text(out, tmp_path):
+    model = parse("g (float[1,4] x) => (float[1,4] y) { y = Relu(x) }")
+    model.graph.node[0].input[0] = "[bold]\x1b[2J\nname"
+    onnx.save(model, tmp_path / "in.onnx")
+    assert "[bold]\\x1b[2J\\nname" in command("optimize", tmp_path / "in.onnx", out).stderr

@@ -1,0 +1,113 @@
+"""Real files from both PyTorch exporters, with the ring in each spelling."""
+
+import onnx
+import pytest
+import torch
+from helpers import assert_close, ops, optimized, reasons, run
+from torch.nn.functional import pad
+
+from dbb_onnx import optimize
+from models.make_sample import by_assignment, network
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+SHAPE = (1, 3, 20, 24)
+
+
+def by_shifting(inside, fill, width):
+    return pad(inside - fill, [width] * 4) + fill
+
+
+def by_concat(inside, fill, width):
+    sides = fill.expand(inside.shape[0], -1, inside.shape[2], width)
+    wide = torch.cat([sides, inside, sides], 3)
+    caps = fill.expand(wide.shape[0], -1, width, wide.shape[3])
+    return torch.cat([caps, wide, caps], 2)
+
+
+def by_mask(inside, fill, width):
+    mask = pad(torch.ones(inside.shape[2], inside.shape[3]), [width] * 4) > 0
+    return torch.where(mask, pad(inside, [width] * 4), fill)
+
+
+def by_comparing_positions(inside, fill, width):
+    wide = pad(inside, [width] * 4)
+    rows, columns = torch.arange(wide.shape[2])[:, None], torch.arange(wide.shape[3])
+    outside = (rows < width) | (rows >= wide.shape[2] - width) | (columns < width) | (columns >= wide.shape[3] - width)
+    return torch.where(outside, fill, wide)
+
+
+def onto_a_canvas(inside, fill, width):
+    canvas = fill.repeat(inside.shape[0], 1, inside.shape[2] + 2 * width, inside.shape[3] + 2 * width)
+    canvas[:, :, width:-width, width:-width] = inside
+    return canvas
+
+
+def export(surround, path, dynamo, axes):
+    example = torch.zeros(1 + dynamo, *SHAPE[1:])  # torch.export would fix a batch of one
+    if dynamo:
+        options = {"dynamic_shapes": (dict.fromkeys(axes, torch.export.Dim.DYNAMIC),), "verbose": False}
+    else:
+        options = {"dynamic_axes": {"x": {axis: f"size{axis}" for axis in axes}}, "opset_version": 17}
+    torch.onnx.export(network(surround), (example,), path, input_names=["x"], dynamo=dynamo, **options)
+    return onnx.load(path)
+
+
+@pytest.mark.parametrize("axes", [(), (0,), (0, 2, 3)], ids=["fixed", "any batch", "any size"])
+@pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript", "torch.export"])
+@pytest.mark.parametrize(
+    "surround", [by_assignment, by_shifting, by_concat, by_mask, by_comparing_positions, onto_a_canvas]
+)
+def test_each_block_becomes_one_conv(surround, dynamo, axes, tmp_path):
+    if (surround, dynamo, axes) == (by_assignment, False, (0, 2, 3)):
+        pytest.skip("runs only at its traced size; tested below")
+    model = export(surround, tmp_path / "net.onnx", dynamo, axes)
+    result = optimized(model, sizes=(1, 2, 9, 14, 301))
+    assert ops(result) == {"Conv": 2, "Relu": 2}
+    assert list(result.graph.input) == list(model.graph.input)
+    assert all(node.name.split("/")[-2] in "02" for node in result.graph.node if node.op_type == "Conv")
+
+
+def test_a_model_that_runs_only_at_its_traced_size_merges_with_that_size(tmp_path):
+    model = export(by_assignment, tmp_path / "net.onnx", False, (0, 2, 3))
+    assert "--input-shape" in reasons(model)
+
+    result = optimize(model, input_shapes={"x": SHAPE}, strict=True).model
+    assert ops(result) == {"Conv": 2, "Relu": 2}
+    x = torch.randn(3, 3, 13, 31)
+    assert_close([network()(x).detach().numpy()], run(result, {"x": x.numpy()}))
+
+
+def with_zeros(inside, fill, width):
+    return pad(inside, [width] * 4)
+
+
+def with_one_side_forgotten(inside, fill, width):
+    result = pad(inside, [width] * 4)
+    result[:, :, :width] = fill
+    result[:, :, -width:] = fill
+    result[:, :, :, :width] = fill
+    return result
+
+
+def with_another_value(inside, fill, width):
+    return by_assignment(inside, fill * 1.001, width)
+
+
+def with_a_stripe_when_wide(inside, fill, width):
+    result = by_concat(inside, fill, width)
+    return torch.where(torch.arange(result.shape[3]) >= 100, fill, result)
+
+
+@pytest.mark.parametrize("surround", [with_zeros, with_one_side_forgotten, with_another_value, with_a_stripe_when_wide])
+def test_branches_with_a_false_ring_stay_and_the_others_merge(surround, tmp_path):
+    model = export(surround, tmp_path / "net.onnx", True, (0, 2, 3))
+    assert 2 < ops(optimized(model, sizes=(9, 301)))["Conv"] < ops(model)["Conv"]
+
+
+@pytest.mark.parametrize("axes", [(), (0, 2, 3)])
+def test_the_mistaken_block_is_explained_and_merges_with_a_border_term(axes, tmp_path):
+    model = export(with_zeros, tmp_path / "net.onnx", False, axes)
+    assert "--with border-term" in reasons(model)
+    result = optimized(model, sizes=(1, 2, 9, 14), extra=["border-term"])
+    assert ops(result)["AveragePool"] == 0
+    assert ops(result)["Conv"] == (4 if axes else 2)
