@@ -1,7 +1,7 @@
 """The passes in order, and the loop that runs them until nothing changes."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from typing import TypeAlias
 
@@ -24,6 +24,7 @@ from dbb_onnx.passes import (
     padding,
     remove_dead,
     remove_identity,
+    reshape,
     ring,
     slicing,
     transpose,
@@ -45,6 +46,7 @@ PASSES = (
     padding.PASS,
     slicing.PASS,
     transpose.PASS,
+    reshape.PASS,
     border_term.PASS,
     remove_identity.PASS,
     fold_constants.PASS,
@@ -95,7 +97,7 @@ class Pipeline:
         for node in [node for node in graph.nodes if node.has_bodies]:
             changed |= graph.rewrite_bodies(node, self._optimize)
         for _ in range(MOST_ROUNDS):
-            edits = sum(self._apply(graph, each.propose(graph)) for each in self.passes if each.propose)
+            edits = sum(self._apply(graph, _proposals(each, graph)) for each in self.passes)
             merger = Merger(graph, self.passes, self._frozen)
             edits += self._apply(graph, merger.rewrites()) + len(merger.refused)
             self._frozen |= merger.refused
@@ -123,6 +125,12 @@ class Pipeline:
             self.report.changes += map(_describe, accepted)
             graph.apply(accepted)
         return len(rewrites)
+
+
+def _proposals(by: Pass, graph: Graph) -> Iterator[Rewrite]:
+    for rewrite in by.propose(graph) if by.propose else ():
+        rewrite.passes |= {by.name}
+        yield rewrite
 
 
 def _describe(rewrite: Rewrite) -> Change:

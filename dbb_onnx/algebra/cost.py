@@ -13,7 +13,10 @@ from dbb_onnx.algebra.wiring import overlap
 NODE = 2000.0  # starting any operator
 ELEMENT = 4.0  # reading or writing one number
 WEIGHT = 4.0  # fetching one weight
-DEPTHWISE = 4.0  # one multiply-add of a depthwise Conv, which reuses nothing that it loads
+LANES = 8  # a dense Conv works on whole vectors of output channels
+GROUP_LANES = 16  # a group narrower than this takes as long as one this wide
+DEPTHWISE = 1.8  # one multiply-add of a depthwise Conv, which reuses nothing that it loads
+UNBLOCKED = 1.4  # the penalty outside the blocked channel layout, which needs channels in fours
 
 
 def sweep(elements: int) -> float:
@@ -26,10 +29,19 @@ def convolution(
     groups: int, fan_in: int, fan_out: int, taps: int, pixels_in: int, pixels_out: int, steps: int
 ) -> float:
     """`steps` is the number of places where the kernel is applied."""
-    weights = groups * fan_in * fan_out * taps
-    rate = DEPTHWISE if fan_in == 1 and groups > 1 else 1.0
-    traffic = groups * (fan_in * pixels_in + fan_out * pixels_out)
-    return NODE + weights * (rate * steps + WEIGHT) + ELEMENT * traffic
+    if groups == 1:
+        fan_out, is_blocked = _whole_vectors(fan_out), fan_in < LANES or fan_in % 4 == 0
+        per_tap = fan_in * fan_out * (1.0 if is_blocked else UNBLOCKED)
+    elif fan_in == fan_out == 1 and groups % 4 == 0:
+        per_tap = groups * DEPTHWISE
+    else:
+        per_tap = groups * fan_in * max(fan_out, GROUP_LANES)
+    traffic = _whole_vectors(groups * fan_in) * pixels_in + _whole_vectors(groups * fan_out) * pixels_out
+    return NODE + taps * (per_tap * steps + WEIGHT * groups * fan_in * fan_out) + ELEMENT * traffic
+
+
+def _whole_vectors(channels: int) -> int:
+    return -(-channels // LANES) * LANES
 
 
 def elements(term: Term) -> int:

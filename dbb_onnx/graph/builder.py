@@ -30,6 +30,13 @@ class Builder:
         self._nodes.append(helper.make_node(op, inputs, [self._fresh_name(f"{name}_output")], name, **attributes))
         return self._nodes[-1].output[0]
 
+    def repeat(self, nodes: Sequence[Node], data: str) -> str:
+        """A chain of existing nodes once more, on another first operand."""
+        for node in nodes:
+            data = self.node(node.op, data, *(tensor.name for tensor in node.operands[1:]))
+            self._nodes[-1].attribute.extend(node.proto.attribute)
+        return data
+
     def constant(self, role: str, array: Array) -> str:
         name = self._fresh_name(f"{self.scope}/merged_{role}")
         self._constants[name] = array

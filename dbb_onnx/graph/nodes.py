@@ -47,6 +47,11 @@ class Tensor(_ByIdentity, gs.Variable):
         return self.outputs
 
     @property
+    def only_reader(self) -> "Node | None":
+        """The one node that needs this tensor, if a rewrite of that node may do away with it."""
+        return self.outputs[0] if len(self.outputs) == 1 and not self.protected else None
+
+    @property
     def is_needed(self) -> bool:
         return self.protected or bool(self.outputs)
 

@@ -5,6 +5,7 @@ A rule returns the shape of the first output, or raises `Refusal` to leave the n
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from operator import mul
 from typing import Any
 
 from dbb_onnx.algebra import window as windows
@@ -14,6 +15,9 @@ from dbb_onnx.graph.facts import at_least
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.numpy_ops import END, margins, slices
 from dbb_onnx.graph.windows import read_window
+
+# Operators that keep the order of the elements.
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def _values(tensors: Sequence[Tensor]) -> list[Any]:
@@ -110,6 +114,11 @@ def _reshape(node: Node) -> Shape:
     return tuple(target)
 
 
+def _flatten(node: Node) -> Shape:
+    dims, axis = node.inputs[0].fact.dims, node.attributes.get("axis", 1)
+    return tuple(reduce(mul, part, 1) for part in (dims[:axis], dims[axis:]))
+
+
 def _missing(whole: Shape, given: list[Dim]) -> Dim:
     """The size that makes up the volume of `whole`."""
     if 0 in whole:
@@ -160,6 +169,7 @@ SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "Concat": _concat,
     "Expand": lambda node: _broadcast(node.inputs[0].fact.dims, _target(node.inputs[1])),
+    "Flatten": _flatten,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

@@ -18,12 +18,12 @@ from dbb_onnx.graph.nodes import Tensor
 _WEIGHTED = ("scale", "conv", "matmul", "border")
 
 
-def emit(form: Form, build: Builder) -> None:
+def emit(form: Form, build: Builder) -> str:
+    """Returns the name of the result."""
     root = lower(form)
     assert root is not None
     name = _Emitter(form, root, build).step(root)
-    if root.operation == "source":
-        build.node("Identity", name)
+    return build.node("Identity", name) if root.operation == "source" else name
 
 
 class _Emitter:

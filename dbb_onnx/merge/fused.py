@@ -28,11 +28,6 @@ def scalar(tensor: Tensor) -> float | None:
     return float(tensor.value().item()) if tensor.fact.constant and tensor.fact.elements == 1 else None
 
 
-def only_reader(node: Node) -> Node | None:
-    output = node.outputs[0]
-    return output.readers[0] if len(output.readers) == 1 and not output.protected else None
-
-
 def _gate(product: Node, order: dict[Node, int]) -> list[Node]:
     """The nodes of `f(x) * g(x)`, where f and g are made of pointwise operators and scalars."""
     nodes, frontier = [product], set(product.inputs)
@@ -45,7 +40,7 @@ def _gate(product: Node, order: dict[Node, int]) -> list[Node]:
             return []
         nodes.append(node)
         frontier = frontier - {latest} | {tensor for tensor in node.inputs if tensor.is_data}
-    closing = only_reader(product)
+    closing = product.outputs[0].only_reader
     if closing and closing.op in ("Mul", "Div"):
         for value in filter(None, map(scalar, closing.inputs)):
             factor = value if closing.op == "Mul" else 1 / value
@@ -63,7 +58,7 @@ def _norm_affine(node: Node) -> list[Node]:
     nodes = [node]
     if any(maker.op == "Sqrt" for maker in makers):
         for op in ("Cast", "Mul", "Add"):
-            reader = only_reader(nodes[-1])
+            reader = nodes[-1].outputs[0].only_reader
             if reader and reader.op == op and sum(tensor.is_data for tensor in reader.inputs) == 1:
                 nodes.append(reader)
     return nodes[1:]

@@ -1,0 +1,1 @@
+"""Measurements. Not installed with the package."""
