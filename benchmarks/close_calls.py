@@ -103,9 +103,8 @@ def main() -> None:
         print(f"{call.name:48} merged takes {after / before:5.2f}x  {'merges' if merges else 'stays'}{verdict}")
     for merges, label in ((True, "merged"), (False, "left")):
         own = [loss for choice, loss in losses if choice == merges]
-        print(
-            f"{len(own)} {label}: {sum(loss > 1.03 for loss in own)} over 3% behind the other choice, at worst {max(own):.2f}x"
-        )
+        behind = sum(loss > 1.03 for loss in own)
+        print(f"{len(own)} {label}: {behind} over 3% behind the other choice, at worst {max(own):.2f}x")
 
 
 if __name__ == "__main__":

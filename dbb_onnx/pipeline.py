@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from onnx import ModelProto
 
+from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.errors import InputError
 from dbb_onnx.graph.builder import FILTER_OPS
 from dbb_onnx.graph.scope import ModelScope
@@ -87,6 +88,9 @@ class Pipeline:
             )
         with np.errstate(all="ignore"):  # whatever is not finite is refused where it would be stored
             graph = Graph(model.graph, scope)
+            for value in model.graph.input:
+                if not is_static(shape := graph.tensors[value.name].fact.shape or ()):
+                    self.report.assumed_shapes[value.name] = [guess(dim) for dim in shape]
             self._optimize(graph)
         self.report.near_misses += filter(None, self._frozen.values())
         return graph.to_model()

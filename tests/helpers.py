@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+from click.testing import CliRunner
 from onnx import helper, numpy_helper
 
 from dbb_onnx import apply_passes, optimize
+from dbb_onnx.cli import main
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "models" / "sample_dbb.onnx"
@@ -107,6 +109,10 @@ def optimized(model, sizes=(9, 14), **options):
     assert apply_passes(model, **options).SerializeToString() == result.SerializeToString()
     assert apply_passes(result, **options).SerializeToString() == result.SerializeToString()
     return result
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 def reasons(model, **options):

@@ -43,7 +43,7 @@ class Sketch:
     def node(self, op, inputs, shape=None, **attributes):
         """None if the result would be empty at some size."""
         shape = self.shapes[next(name for name in inputs if name in self.shapes)] if shape is None else shape
-        if shape.min() < 1 or shape.prod(1).max() > 100_000:
+        if shape.min() < 1 or shape.prod(1).max() > 500_000:
             return None
         name = f"t{len(self.nodes)}"
         attributes = {

@@ -3,16 +3,10 @@ import sys
 
 import onnx
 import pytest
-from click.testing import CliRunner
-from helpers import BLOCK, SAMPLE, assert_same, ops, parse
+from helpers import BLOCK, SAMPLE, assert_same, command, ops, parse
 
 import dbb_onnx
-from dbb_onnx.cli import main
 from dbb_onnx.pipeline import PASSES
-
-
-def command(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import onnx
 from helpers import assert_close, ops, run
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from random_graphs import any_graph, one_block
 
@@ -36,6 +36,7 @@ def checked(model, feeds, **options):
     return result
 
 
+@example(1286)
 @given(seeds)
 def test_any_graph_keeps_its_results_and_gets_no_dearer(seed):
     model, feeds = any_graph(seed)
@@ -44,13 +45,17 @@ def test_any_graph_keeps_its_results_and_gets_no_dearer(seed):
     assert ops(result)["Conv"] <= ops(model)["Conv"] + ops(model)["AveragePool"]
 
 
+@example(2713)
 @given(seeds)
 def test_a_block_becomes_one_conv(seed):
     assert ops(checked(*one_block(seed))) == {"Conv": 1}
 
 
+@example(10341969)
 @given(seeds)
 def test_border_terms_are_exact_and_verification_raises_no_false_alarm(seed):
     model, feeds = any_graph(seed)
     checked(model, feeds, extra=["border-term"])
-    assert not optimize(model, extra=["border-term"], inputs=feeds[0]).report.verification.faults
+    assert not optimize(
+        model, extra=["border-term"], inputs=feeds[0], atol=ONLY_ROUNDING / 10
+    ).report.verification.faults

@@ -1,6 +1,6 @@
 """Compare two values of one tensor, and say how and where they differ."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
@@ -19,6 +19,24 @@ class Verdict(NamedTuple):
     error: float = 0.0  # as a share of the range
     problem: str = ""  # empty if the values agree
     is_evidence: bool = True  # false where there was no finite number to compare
+    passing: Tolerance = Tolerance(0.0, 0.0)  # either of these alone would have been enough
+
+    @property
+    def detail(self) -> str:
+        rtol, atol = (1.06 * value for value in self.passing)  # so that it is still enough once rounded
+        options = [f"rtol {rtol:.1e}"] * (rtol < 1e6) + [f"atol {atol:.1e}"]
+        return f"{self.problem}; {' or '.join(options)} would pass" if self.problem and 0 < atol < inf else self.problem
+
+
+def worst(verdicts: Sequence[Verdict]) -> Verdict:
+    """One verdict on several values."""
+    result = max(verdicts, default=Verdict(), key=lambda verdict: (bool(verdict.problem), verdict.error))
+    passing = Tolerance(*(max((verdict.passing[index] for verdict in verdicts), default=0.0) for index in (0, 1)))
+    is_hopeless = any(verdict.problem and not verdict.passing.atol for verdict in verdicts)
+    return result._replace(
+        is_evidence=any(verdict.is_evidence for verdict in verdicts),
+        passing=Tolerance(inf, inf) if is_hopeless else passing,
+    )
 
 
 def compare(expected: Any, actual: Any, tolerance: Tolerance, channel_axis: int | None = None) -> Verdict:
@@ -26,9 +44,7 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance, channel_axis: int 
     expected_parts, actual_parts = list(_arrays(expected)), list(_arrays(actual))
     if len(expected_parts) != len(actual_parts):
         return Verdict(inf, f"has {len(actual_parts)} parts instead of {len(expected_parts)}")
-    verdicts = [_compare(a, b, tolerance, channel_axis) for a, b in zip(expected_parts, actual_parts, strict=True)]
-    worst = max(verdicts, default=Verdict(), key=lambda verdict: (bool(verdict.problem), verdict.error))
-    return worst._replace(is_evidence=any(verdict.is_evidence for verdict in verdicts))
+    return worst([_compare(a, b, tolerance, channel_axis) for a, b in zip(expected_parts, actual_parts, strict=True)])
 
 
 def _arrays(value: Any) -> Iterator[Array]:
@@ -69,18 +85,13 @@ def _compare(expected: Array, actual: Array, tolerance: Tolerance, channel_axis:
     if needed <= tolerance.rtol:
         return Verdict(error)
     place = _place(difference > tolerance.atol + tolerance.rtol * ranges, difference, channel_axis)
-    passing = (
-        f"rtol {needed * 1.06:.1e} or atol" if needed < 1e6 else "atol"
-    )  # enough that rounding it leaves it enough
-    return Verdict(
-        error, f"differs by {error:.1e} of its range {place}; {passing} {largest.max() * 1.06:.1e} would pass"
-    )
+    return Verdict(error, f"differs by {error:.1e} of its range {place}", True, Tolerance(needed, float(largest.max())))
 
 
 def _place(wrong: Array, weight: Array, channel_axis: int | None) -> str:
-    worst = f"at {[int(index) for index in np.unravel_index(np.argmax(weight * wrong), wrong.shape)]}"
+    spot = f"at {[int(index) for index in np.unravel_index(np.argmax(weight * wrong), wrong.shape)]}"
     if wrong.ndim < 3:
-        return worst
+        return spot
     where = np.asarray(wrong.any((0, channel_axis or 1)))
     core = tuple(slice(margin := min(WIDEST_BORDER, (size - 1) // 3), size - margin) for size in where.shape)
-    return f"{'in the interior' if where[core].any() else 'along the border only'}, worst {worst}"
+    return f"{'in the interior' if where[core].any() else 'along the border only'}, worst {spot}"

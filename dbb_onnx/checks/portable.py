@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from dbb_onnx.algebra.kernel import epsilon, widened
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess
 from dbb_onnx.graph import protos
@@ -18,12 +19,15 @@ from dbb_onnx.graph.windows import read_window
 UNSUPPORTED_TYPES: dict[int, str] = {TensorProto.BFLOAT16: "bfloat16", TensorProto.DOUBLE: "float64"}
 
 
-def as_float32(model: ModelProto, storage: Storage, types: Collection[int]) -> ModelProto:
-    copy = ModelProto()
+def as_float32(model: ModelProto, storage: Storage, types: Collection[int], shaken: bool = False) -> ModelProto:
+    """With `shaken`, each weight is also moved by as much as rounding to its old type could have moved it."""
+    copy, random = ModelProto(), np.random.default_rng(0)
     copy.CopyFrom(model)
     for tensor in protos.tensors(copy):
         if tensor.data_type in types:
-            tensor.CopyFrom(numpy_helper.from_array(storage.read(tensor).astype(np.float32), tensor.name))
+            array = storage.read(tensor)
+            noise = random.uniform(-0.5, 0.5, array.shape) * epsilon(array.dtype) if shaken and array.ndim > 1 else 0
+            tensor.CopyFrom(numpy_helper.from_array((widened(array) * (1 + noise)).astype(np.float32), tensor.name))
     for scope in protos.all_scopes(copy):
         declared = [*scope.value_info, *((*scope.input, *scope.output) if isinstance(scope, GraphProto) else ())]
         for value in declared:

@@ -4,7 +4,7 @@ A comparison of whole models misses errors behind pooling or ArgMax, and cannot 
 """
 
 from collections.abc import Iterator, Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from dbb_onnx import limits, runtime
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import Dim, Size, Symbol, guess, volume
 from dbb_onnx.checks import portable
-from dbb_onnx.checks.compare import compare
+from dbb_onnx.checks.compare import Verdict, compare
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.facts import REALS, Fact
@@ -52,15 +52,15 @@ class RegionCheck:
                 self.verification.regions_not_checked[name] = result
                 continue
             if isinstance(result, runtime.RunError):
-                error, problem = float("inf"), f"no longer runs: {result}"
+                verdict = Verdict(inf, f"no longer runs: {result}")
             else:
-                types = [rewrite.tensor.fact.dtype, TensorProto.FLOAT]
-                error, problem, is_evidence = compare(*result, self.settings.tolerance(types), rewrite.channel_axis)
-                if not (is_evidence or problem):
-                    self.verification.regions_not_checked[name] = "it gives no finite value"
-            if problem:
-                self.verification.faults.append(Mismatch(name, provider, error, problem))
+                tolerance = self.settings.tolerance([rewrite.tensor.fact.dtype, TensorProto.FLOAT])
+                verdict = compare(*result, tolerance, rewrite.channel_axis)
+            if verdict.problem:
+                self.verification.faults.append(Mismatch(name, provider, verdict.error, verdict.detail))
                 yield rewrite
+            elif not verdict.is_evidence:
+                self.verification.regions_not_checked[name] = "it gives no finite value"
 
     def _results(
         self, graph: Graph, batch: list[Rewrite], provider: str

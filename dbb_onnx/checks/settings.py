@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import isfinite
+from typing import NamedTuple
 
 from onnx import TensorProto
 
@@ -18,8 +19,7 @@ _RTOL: dict[int, float] = {
 }
 
 
-@dataclass(frozen=True)
-class Tolerance:
+class Tolerance(NamedTuple):
     rtol: float
     atol: float
 

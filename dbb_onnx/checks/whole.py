@@ -12,9 +12,10 @@ from onnx import ModelProto, TensorProto, helper
 
 from dbb_onnx import limits, runtime
 from dbb_onnx.checks import portable, ties
-from dbb_onnx.checks.compare import Verdict, compare
+from dbb_onnx.checks.compare import Verdict, compare, worst
 from dbb_onnx.checks.feeds import Feed, make_feeds, required_inputs
 from dbb_onnx.checks.settings import Settings, Tolerance
+from dbb_onnx.checks.stages import stages
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import protos
 from dbb_onnx.graph.constants import RANDOM
@@ -24,6 +25,8 @@ from dbb_onnx.graph.writing import INLINE_BYTES, needs_data_file, save
 from dbb_onnx.report.record import Comparison, Counts, Mismatch
 
 Values = dict[str, Any]
+HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
+MOST_SLACK = 4  # times the tolerance, however much a half-precision model amplifies its own rounding
 
 
 class Subject(NamedTuple):
@@ -89,26 +92,25 @@ class _Run:
         runs = [(feed, values) for feed, values in zip(feeds, expected, strict=True) if isinstance(values, dict)]
         if not runs:
             raise Refusal(f"the original does not run: {expected[0]}; --input-shape, --inputs or --custom-ops may help")
-        for (feed, wanted), found in zip(runs, self._results(self.second, [feed for feed, _ in runs]), strict=True):
-            if isinstance(found, runtime.RunError):
-                self.comparison.mismatches += [
-                    Mismatch(next(iter(wanted)), self.comparison.provider, inf, f"cannot be computed: {found}")
-                ]
-                return
-            verdicts = {name: compare(value, found[name], self.tolerance) for name, value in wanted.items()}
-            if any(verdict.problem for verdict in verdicts.values()) and (settled := self._past_ties(feed)):
-                verdicts = settled
-            self._record(verdicts)
-            if self.comparison.mismatches:
-                return
+        results = self._results(self.second, [feed for feed, _ in runs])
+        verdicts = [self._judge(feed, wanted, found) for (feed, wanted), found in zip(runs, results, strict=True)]
+        self._record({name: worst([each[name] for each in verdicts]) for name in verdicts[0]})
+
+    def _judge(self, feed: Feed, wanted: Values, found: Values | runtime.RunError) -> dict[str, Verdict]:
+        if isinstance(found, runtime.RunError):
+            return dict.fromkeys(wanted, Verdict(inf, f"cannot be computed: {found}"))
+        verdicts = {name: compare(value, found[name], self.tolerance) for name, value in wanted.items()}
+        if any(verdict.problem for verdict in verdicts.values()):
+            return self._past_ties(feed) or self._past_half_precision(feed, wanted, found) or verdicts
+        return verdicts
 
     def _record(self, verdicts: dict[str, Verdict]) -> None:
         comparison = self.comparison
         for name, verdict in verdicts.items():
             comparison.error = max(comparison.error, verdict.error)
             if verdict.problem:
-                comparison.mismatches.append(Mismatch(name, comparison.provider, verdict.error, verdict.problem))
-            elif verdict.is_evidence and name not in comparison.compared:
+                comparison.mismatches.append(Mismatch(name, comparison.provider, verdict.error, verdict.detail))
+            elif verdict.is_evidence:
                 comparison.compared.append(name)
 
     def _past_ties(self, feed: Feed) -> dict[str, Verdict] | None:
@@ -136,6 +138,28 @@ class _Run:
         error = max(verdict.error for verdict in arrivals)
         return {name: verdict._replace(error=max(error, verdict.error)) for name, verdict in verdicts.items()}
 
+    def _past_half_precision(self, feed: Feed, wanted: Values, found: Values) -> dict[str, Verdict] | None:
+        """The verdicts on the outputs, if the original's own rounding is about as large as the difference."""
+        if self.settings.rtol is not None or not (halves := self.first.counts.types & HALVES):
+            return None
+        shaken = portable.as_float32(self.first.model, self.first.storage, halves, shaken=True)
+        (other,) = self._results(self.first._replace(model=shaken), [portable.feed_as_float32(feed, halves)])
+        if isinstance(other, runtime.RunError):
+            return None
+        verdicts = {}
+        for name, value in wanted.items():
+            own = (
+                compare(value, other[name].astype(value.dtype), self.tolerance).error
+                if hasattr(value, "dtype")
+                else 0.0
+            )
+            rtol = min(max(self.tolerance.rtol, 2 * own), MOST_SLACK * self.tolerance.rtol)
+            verdicts[name] = compare(value, found[name], self.tolerance._replace(rtol=rtol))
+        if any(verdict.problem for verdict in verdicts.values()):
+            return None
+        self._note("that is within twice what rounding its weights does to the original")
+        return verdicts
+
     def _note(self, note: str) -> None:
         if note not in self.comparison.notes:
             self.comparison.notes.append(note)
@@ -155,20 +179,29 @@ class _Run:
         return [result for copy, feed in zip(padded, feeds, strict=True) for result in self._run(copy, storage, [feed])]
 
     def _run(self, model: ModelProto, storage: Storage, feeds: Sequence[Feed]) -> list[Values | runtime.RunError]:
-        results: list[Values | runtime.RunError] = []
-        with _loadable(model, storage) as (model, folder):
+        results: list[Values | runtime.RunError] = list(feeds)
+        for stage in stages(model, storage):
+            with _loadable(stage, storage) as (loadable, folder):
+                results = self._run_stage(loadable, folder, results)
+        names = [value.name for value in model.graph.output]
+        return [{name: values[name] for name in names} if isinstance(values, dict) else values for values in results]
+
+    def _run_stage(
+        self, model: ModelProto, folder: Path | None, given: list[Values | runtime.RunError]
+    ) -> list[Values | runtime.RunError]:
+        try:
+            session = runtime.Session(
+                model, self.comparison.provider, data_folder=folder, custom_ops=self.settings.custom_ops
+            )
+        except runtime.RunError as error:
+            return [error] * len(given)
+        names, results = {value.name for value in model.graph.input}, list(given)
+        for index, values in enumerate(given):
             try:
-                session = runtime.Session(
-                    model, self.comparison.provider, data_folder=folder, custom_ops=self.settings.custom_ops
-                )
+                if isinstance(values, dict):
+                    results[index] = values | session.run({name: values[name] for name in names & values.keys()})
             except runtime.RunError as error:
-                return [error] * len(feeds)
-            for feed in feeds:
-                try:
-                    results.append(session.run(feed))
-                except runtime.RunError as error:
-                    results.append(error)
-            del session  # it maps the data files
+                results[index] = error
         return results
 
 

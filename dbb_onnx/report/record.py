@@ -105,6 +105,7 @@ class Verification:
 class Report:
     before: Counts = field(default_factory=Counts)
     after: Counts = field(default_factory=Counts)
+    assumed_shapes: dict[str, list[int]] = field(default_factory=dict)  # of the inputs that have symbolic sizes
     changes: list[Change] = field(default_factory=list)
     tidied: Counter[str] = field(default_factory=Counter)  # edits, by pass
     near_misses: list[NearMiss] = field(default_factory=list)

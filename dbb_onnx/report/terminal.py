@@ -58,6 +58,11 @@ def print_report(console: Console, report: Report) -> None:
     ):
         table.add_row(label, *(f"{getattr(counts, field):,}" for counts in (report.before, report.after)))
     console.print(table)
+    if shapes := [f"{name}={','.join(map(str, shape))}" for name, shape in report.assumed_shapes.items()]:
+        say(
+            console,
+            f"Multiply-adds are for {' '.join(shapes[:3])}{' ...' * (len(shapes) > 3)}; symbolic sizes stay symbolic.",
+        )
     for label, names in (("operators", report.new_operators), ("kernel sizes", report.new_kernels)):
         if names:
             say(console, f"New {label}: {', '.join(names)}.")

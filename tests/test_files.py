@@ -1,0 +1,314 @@
+"""Nothing is lost: not from a model, and not from the disk."""
+
+import errno
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from helpers import BLOCK, assert_close, command, feed, ops, parse, run
+from onnx import TensorProto, helper, numpy_helper
+
+from dbb_onnx import InputError, apply_passes, limits, optimize, verify
+from dbb_onnx.checks.stages import stages
+from dbb_onnx.graph.reading import open_model
+
+WIDE = """g (float[1,16,8,8] x, float[16,16,3,3] w_a, float[16,16,1,1] w_b, float[16,16,3,3] w_c) => (float[1,16,6,6] y) {
+  a = Conv<pads=[1,1,1,1]>(x, w_a)
+  b = Conv(x, w_b)
+  t = Add(a, b)
+  r = Relu(t)
+  y = Conv(r, w_c)
+}"""
+
+
+def save_external(path, location="weights.bin", text=WIDE):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(parse(text), path, save_as_external_data=True, location=location, size_threshold=0)
+    return path
+
+
+def assert_usable(path, text=WIDE):
+    values = feed(parse(text), 8)
+    assert_close(run(parse(text), values), run(onnx.load(path), values))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_what_is_not_rewritten_comes_back_unchanged():
+    model = parse(
+        """g (float[N,4,H,W] x, float[6,4,3,3] w_a, float[6,4,1,1] w_b, float[1] gain = {2.0}, optional(float[2]) maybe)
+        => (float[N,6,H,W] z) <float step = {0.1}, uint8 zero = {3}, float[N,6,H,W] y> {
+          a = Conv<pads=[1,1,1,1]>(x, w_a)
+          b = Conv(x, w_b)
+          y = Add(a, b)
+          scaled = Mul(y, gain)
+          q = QuantizeLinear(scaled, step, zero)
+          d = DequantizeLinear(q, step, zero)
+          z = local.Custom<text="x">(d, nibbles, bytes, sparse, maybe)
+        }""",
+        opset=21,
+        ir=10,
+    )
+    graph = model.graph
+    graph.initializer.append(numpy_helper.from_array(np.array([1, -2, 3], ml_dtypes.int4), "nibbles"))
+    graph.initializer.append(numpy_helper.from_array(np.array([0.5, 2], ml_dtypes.float8_e4m3fn), "bytes"))
+    values, indices = numpy_helper.from_array(np.ones(1, np.float32), "sparse"), numpy_helper.from_array(np.array([2]))
+    graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [5]))
+    graph.node[-1].attribute.add(name="empty", type="INTS")
+    graph.quantization_annotation.add(tensor_name="q").quant_parameter_tensor_names.add(
+        key="SCALE_TENSOR", value="step"
+    )
+    model.model_version, model.domain, model.producer_name = 7, "org.example", "someone"
+    for part in (model, graph, graph.node[-1], graph.input[0], graph.output[0], graph.initializer[0]):
+        part.doc_string = "kept"
+        part.metadata_props.add(key="kept", value="too")
+
+    result = optimize(model).model
+    assert result.graph.node[0].output == ["y"]
+    del graph.node[:3], result.graph.node[0]
+    for each in (graph, result.graph):
+        for tensor in [t for t in each.initializer if t.name.startswith("w_") or "merged" in t.name]:
+            each.initializer.remove(tensor)
+    assert result == model
+
+
+def test_a_merged_conv_is_named_after_its_block():
+    model = parse(BLOCK)
+    for node, name in zip(
+        model.graph.node, ["/stage/block/big/Conv", "/stage/block/small/Conv", "/stage/Add"], strict=True
+    ):
+        node.name = name
+    assert apply_passes(model).graph.node[0].name == "/stage/block/MergedConv"
+
+
+def test_external_data_is_read_and_written_beside_the_models(tmp_path, monkeypatch):
+    save_external(tmp_path / "a" / "in.onnx")
+    (tmp_path / "b").mkdir()
+    monkeypatch.chdir(tmp_path)
+    optimize("a/in.onnx", "b/out.onnx", strict=True)
+    first = contents(tmp_path / "b")
+    assert first.keys() == {"out.onnx", "out.onnx.data"}
+    optimize("a/in.onnx", "b/out.onnx")
+    assert contents(tmp_path / "b") == first
+    (tmp_path / "a" / "weights.bin").unlink()
+    assert_usable(tmp_path / "b" / "out.onnx")
+
+
+def test_with_no_output_the_result_holds_its_weights(tmp_path):
+    assert optimize(save_external(tmp_path / "in.onnx")).model.graph.initializer[0].raw_data
+
+
+def test_weights_that_were_never_loaded_are_named_as_the_problem(tmp_path):
+    model = onnx.load(save_external(tmp_path / "in.onnx"), load_external_data=False)
+    assert apply_passes(model) == model
+    with pytest.raises(InputError, match="not loaded"):
+        optimize(model)
+
+
+@pytest.mark.parametrize("location", ["m.onnx.data", "weights.bin"])
+def test_in_place(location, tmp_path):
+    path = save_external(tmp_path / "m.onnx", location)
+    for _ in range(2):
+        optimize(path, path)
+        assert_usable(path)
+    assert ops(onnx.load(path))["Conv"] == 2
+
+
+def test_another_models_data_file_is_not_overwritten(tmp_path):
+    save_external(tmp_path / "out.onnx", "out.onnx.data").rename(tmp_path / "in.onnx")
+    for _ in range(2):
+        optimize(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    assert len(contents(tmp_path)) == 4
+    assert_usable(tmp_path / "in.onnx")
+    assert_usable(tmp_path / "out.onnx")
+
+
+def test_the_hub_cache_layout(tmp_path):
+    save_external(tmp_path / "blobs" / "aaa", "model.onnx_data")
+    (tmp_path / "blobs" / "model.onnx_data").rename(tmp_path / "blobs" / "bbb")
+    snapshot = tmp_path / "snapshots" / "main" / "onnx"
+    snapshot.mkdir(parents=True)
+    (snapshot / "model.onnx").symlink_to("../../../blobs/aaa")
+    (snapshot / "model.onnx_data").symlink_to("../../../blobs/bbb")
+    optimize(snapshot / "model.onnx", tmp_path / "out.onnx", strict=True)
+    assert_usable(tmp_path / "out.onnx")
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+def test_data_outside_the_models_folder_is_refused(way, tmp_path):
+    path = save_external(tmp_path / "inside" / "in.onnx")
+    outside = (path.parent / "weights.bin").rename(tmp_path / "weights.bin")
+    (path.parent / "link").symlink_to(outside)
+    model = onnx.load(path, load_external_data=False)
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = {"relative": "../weights.bin", "absolute": str(outside), "link": "link"}[way]
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(InputError, match="outside the model's folder"):
+        optimize(path, tmp_path / "out.onnx", verify=False)
+
+
+EARLIER = (
+    WIDE.replace("Relu", "Tanh").replace("w_a, float[16,16,1,1] w_b", "p_a, float[16,16,1,1] w_b").replace("w_a", "p_a")
+)
+
+
+@pytest.mark.parametrize(
+    "error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")], ids=["Ctrl-C", "full disk"]
+)
+def test_an_interruption_at_any_step_leaves_one_whole_model(error, tmp_path, monkeypatch):
+    source = save_external(tmp_path / "in.onnx")
+    for step in itertools.count():
+        output = save_external(tmp_path / str(step) / "out.onnx", "out.onnx.data", EARLIER)
+        calls = itertools.count()
+
+        def failing(function, calls=calls, step=step, output=output):
+            def call(*arguments, **options):
+                assert_whole(output)  # which is what a kill at this moment would leave
+                if next(calls) == step:
+                    raise error
+                return function(*arguments, **options)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", failing(os.fsync))
+            patch.setattr(Path, "replace", failing(Path.replace))
+            status = command("optimize", source, output, "--no-verify").exit_code
+        assert_whole(output)
+        if status == 0:
+            break
+        assert status == (2 if isinstance(error, OSError) else 130)
+        assert len(contents(output.parent)) <= 3
+    assert step == 7
+    assert_usable(source)
+
+
+def assert_whole(path):
+    assert_usable(path, EARLIER if "Tanh" in ops(onnx.load(path)) else WIDE)
+
+
+def edited(edit):
+    def write(path):
+        model = parse(WIDE)
+        edit(model.graph)
+        onnx.save(model, path)
+
+    return write
+
+
+def checkpoint(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({}))
+
+
+def nested(graph):
+    for _ in range(limits.NESTING + 1):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch", type="GRAPH").g
+        graph.name = "deeper"
+
+
+BAD_FILES = {
+    "No such file": lambda path: None,
+    "Is a directory": Path.mkdir,
+    "is empty": Path.touch,
+    "truncated": lambda path: path.write_bytes(parse(WIDE).SerializeToString()[:-900]),
+    "no opset": lambda path: path.write_bytes(
+        onnx.ModelProto(ir_version=8, graph=parse(WIDE).graph).SerializeToString()
+    ),
+    "git lfs pull": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"),
+    "PyTorch checkpoint": checkpoint,
+    "is a pickle": lambda path: path.write_bytes(pickle.dumps({})),
+    "'weights.bin' is missing": lambda path: (save_external(path).parent / "weights.bin").unlink(),
+    "ends before": lambda path: os.truncate(save_external(path).parent / "weights.bin", 100),
+    "'w_a' holds 4 bytes": edited(lambda graph: setattr(graph.initializer[0], "raw_data", bytes(4))),
+    "its shape [1000000, 1000000]": edited(
+        lambda graph: graph.initializer.add(name="huge", data_type=1, dims=[10**6] * 2)
+    ),
+    "cycle": edited(lambda graph: graph.node[0].input.__setitem__(0, "r")),
+    "'ghost', which nothing defines": edited(lambda graph: graph.node[0].input.__setitem__(0, "ghost")),
+    "defined twice": edited(lambda graph: graph.node.append(graph.node[0])),
+    "nested": edited(nested),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_a_bad_file_gets_one_sentence(cause, tmp_path):
+    BAD_FILES[cause](tmp_path / "in.onnx")
+    (tmp_path / "out.onnx").write_text("earlier")
+    result = command("optimize", tmp_path / "in.onnx", tmp_path / "out.onnx")
+    assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
+    assert cause in result.stderr
+    assert (tmp_path / "out.onnx").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"), [("missing/out.onnx", "No such file"), (".", "folder"), ("weights.bin", "input's weights")]
+)
+def test_an_output_that_cannot_be_written(output, cause, tmp_path):
+    path = save_external(tmp_path / "in.onnx")
+    before = contents(tmp_path)
+    result = command("optimize", path, tmp_path / output)
+    assert (result.exit_code, cause in result.stderr, contents(tmp_path)) == (2, True, before)
+
+
+HUGE = {
+    "constant": "g (float[1] x) => (float[1] y) <int64[2] size = {1000000, 1000000}> "
+    "{ ones = ConstantOfShape(size) total = ReduceSum<keepdims=0>(ones) y = Add(x, total) }",
+    "range": "g (int64[1] x) => (int64[1] y) <int64 a = {0}, int64 b = {1000000000000}, int64 c = {1}> "
+    "{ all = Range(a, b, c) y = Gather(all, x) }",
+    "weight": "g (float[1,100000,1,1] x) => (float[1,100000,1,1] y) <int64[4] size = {100000, 100000, 1, 1}> "
+    "{ w = ConstantOfShape(size) t = Conv(x, w) y = Add(t, x) }",
+    "input": BLOCK.replace("N,4,H,W", "1,4,100000,100000"),
+    "padding": BLOCK.replace("b = Conv(", "b = Conv<pads=[100000,100000,100000,100000]>(").replace(
+        "[1,1,1,1]", "[100001,100001,100001,100001]"
+    ),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory with RLIMIT_AS")
+@pytest.mark.parametrize("name", HUGE)
+def test_a_small_file_that_declares_a_huge_tensor(name, tmp_path):
+    onnx.save(parse(HUGE[name]), tmp_path / "in.onnx")
+    script = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2 << 30,) * 2); from dbb_onnx.cli import main; main()"
+    arguments = [
+        sys.executable,
+        "-c",
+        script,
+        "optimize",
+        tmp_path / "in.onnx",
+        tmp_path / "out.onnx",
+        "--provider",
+        "cpu",
+    ]
+    assert f"more than {limits.VERIFIED_ELEMENTS:,} elements" in subprocess.check_output(
+        arguments, text=True, timeout=60
+    )
+    assert (tmp_path / "out.onnx").stat().st_size < 10_000
+
+
+def test_a_model_too_large_for_one_file_gets_a_data_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("dbb_onnx.graph.writing.PROTOBUF_LIMIT", 10_000)
+    optimize(parse(WIDE), tmp_path / "out.onnx", strict=True)
+    assert (
+        onnx.load(tmp_path / "out.onnx", load_external_data=False).graph.initializer[0].data_location
+        == TensorProto.EXTERNAL
+    )
+    assert_usable(tmp_path / "out.onnx")
+
+
+def test_large_external_weights_are_verified_in_stages(tmp_path, monkeypatch):
+    monkeypatch.setattr("dbb_onnx.checks.stages.STAGE_BYTES", 5000)
+    path = save_external(tmp_path / "in.onnx")
+    assert len(stages(*open_model(path))) == 3
+    optimize(path, tmp_path / "out.onnx", strict=True)
+    assert verify(path, save_external(tmp_path / "other" / "in.onnx", text=EARLIER)).mismatches
