@@ -38,6 +38,7 @@ class Result(NamedTuple):
 def apply_passes(
     model: ModelOrPath,
     *,
+    preset: str = "all",
     only: Collection[str] = (),
     skip: Collection[str] = (),
     extra: Collection[str] = (),
@@ -45,13 +46,16 @@ def apply_passes(
     input_shapes: InputShapes | None = None,
 ) -> ModelProto:
     """Rewrite a model without verifying it. The argument is left as it is; the options are `optimize`'s."""
-    return optimize(model, verify=False, only=only, skip=skip, extra=extra, keep=keep, input_shapes=input_shapes).model
+    return optimize(
+        model, verify=False, preset=preset, only=only, skip=skip, extra=extra, keep=keep, input_shapes=input_shapes
+    ).model
 
 
 def optimize(
     model: ModelOrPath,
     output: str | os.PathLike[str] | None = None,
     *,
+    preset: str = "all",
     only: Collection[str] = (),
     skip: Collection[str] = (),
     extra: Collection[str] = (),
@@ -67,11 +71,11 @@ def optimize(
 ) -> Result:
     """Rewrite a model, verify the result and, given `output`, write it.
 
-    `only`, `skip` and `extra` choose passes by name, and `keep` protects tensors. `input_shapes` and `inputs`
+    `preset`, `only`, `skip` and `extra` choose passes, and `keep` protects tensors. `input_shapes` and `inputs`
     give sizes and data to work at. Raises `InputError` for bad input. Raises `VerificationError` if the result
     differs or, with `strict`, if anything went unchecked; nothing is written then.
     """
-    passes = select(_several(only), _several(skip), _several(extra))
+    passes = select(_several(only), _several(skip), _several(extra), preset)
     if not verify and (strict or providers or custom_ops or rtol is not None or atol is not None):
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
     settings = _settings(providers, custom_ops, rtol, atol) if verify else None

@@ -94,6 +94,12 @@ def _verification_options(command: Command) -> Command:
 @main.command()
 @click.argument("model", type=click.Path(readable=False))
 @click.argument("output", type=click.Path(readable=False))
+@click.option(
+    "--preset",
+    type=click.Choice(["all", "blocks"]),
+    default="all",
+    help="blocks: only what conversion by hand does. Default: all.",
+)
 @click.option("--skip", metavar="NAME", multiple=True, help="Leave out a pass. Repeatable.")
 @click.option("--only", metavar="NAME", multiple=True, help="Run only this pass. Repeatable.")
 @click.option("--with", "extra", metavar="NAME", multiple=True, help="Add an optional pass. Repeatable.")

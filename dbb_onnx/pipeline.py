@@ -18,16 +18,24 @@ from dbb_onnx.passes import (
     average_pool,
     border_term,
     branch_add,
+    carry_affine,
+    channel_order,
     conv_bn,
     depth_concat,
     fold_constants,
+    hard_swish,
     kernels,
     padding,
+    prune_channels,
     remove_dead,
     remove_identity,
+    resample,
     reshape,
     ring,
+    siblings,
     slicing,
+    space_to_depth,
+    through_concat,
     transpose,
 )
 from dbb_onnx.passes.base import Pass
@@ -43,11 +51,20 @@ PASSES = (
     depth_concat.PASS,
     average_pool.PASS,
     kernels.MULTI_SCALE,
-    kernels.FOLD_FORWARD,
     padding.PASS,
     slicing.PASS,
     transpose.PASS,
     reshape.PASS,
+    kernels.FOLD_FORWARD,
+    channel_order.PASS,
+    space_to_depth.PASS,
+    prune_channels.PASS,
+    through_concat.PASS,
+    siblings.PASS,
+    carry_affine.PASS,
+    resample.POOL_FIRST,
+    resample.UPSAMPLE_LAST,
+    hard_swish.PASS,
     border_term.PASS,
     remove_identity.PASS,
     fold_constants.PASS,
@@ -61,13 +78,18 @@ Check: TypeAlias = Callable[[Graph, Sequence[Rewrite]], Sequence[Rewrite]]
 log = logging.getLogger("dbb_onnx")
 
 
-def select(only: Collection[str] = (), skip: Collection[str] = (), extra: Collection[str] = ()) -> list[Pass]:
+def select(
+    only: Collection[str] = (), skip: Collection[str] = (), extra: Collection[str] = (), preset: str = "all"
+) -> list[Pass]:
+    if preset not in ("all", "blocks"):
+        raise InputError(f"There is no preset named '{preset}'; choose all or blocks.")
     names = [each.name for each in PASSES]
     for name in (*only, *skip, *extra):
         if name not in names:
             hint = "".join(f"did you mean '{match}'? " for match in get_close_matches(name, names, 1))
             raise InputError(f"There is no pass named '{name}'; {hint}`dbb-onnx passes` lists them.")
-    chosen = {*(only or (each.name for each in PASSES if each.default)), *extra} - set(skip)
+    usual = [each.name for each in PASSES if each.default and not (preset == "blocks" and each.beyond_blocks)]
+    chosen = {*(only or usual), *extra} - set(skip)
     return [each for each in PASSES if each.name in chosen]
 
 

@@ -142,12 +142,12 @@ class Sketch:
         return model, [{"x": self.random.normal(0, 1, shape).astype(np.float32)} for shape in self.shapes["x"]]
 
 
-def any_graph(seed):
+def any_graph(seed, beyond=False):
     """Linear operators wired at random, with shared tensors, extra outputs and the odd Relu."""
     sketch = Sketch(seed)
     for _ in range(sketch.random.integers(3, 18)):
         names = list(sketch.shapes)
-        _any_node(
+        (_node_beyond_blocks if beyond and sketch.chance(0.45) else _any_node)(
             sketch, sketch.pick(names[-2:] if sketch.chance(0.55) else names[:2] if sketch.chance(0.5) else names)
         )
     read = {name for node in sketch.nodes for name in node.input}
@@ -207,6 +207,52 @@ def _any_node(sketch, data):
         sketch.node("Relu", [data])
     else:
         sketch.affine(data)
+
+
+def _node_beyond_blocks(sketch, data):
+    channels, shape, axes = sketch.channels(data), sketch.shapes[data], sketch.axes
+    kind = sketch.pick(
+        ["relu", "relu", "gain", "1x1", "1x1", "max", "mean", "resize", "gather", "shuffle", "siblings", "turn"]
+    )
+    if kind == "relu":
+        sketch.node(sketch.pick(["Relu", "LeakyRelu", "Tanh"]), [data])
+    elif kind == "gain":
+        sketch.node(
+            "Mul",
+            [data, sketch.constant(sketch.random.uniform(sketch.pick([-1, 0.2, 0.2]), 2, (channels, *[1] * axes)))],
+        )
+    elif kind == "1x1":
+        sketch.conv(data, sketch.pick([2, 8, 16]), 1, 0, 0)
+    elif kind == "max":
+        sketch.node("MaxPool", [data], kernel_shape=[3] * axes, pads=[1] * 2 * axes)
+    elif kind == "mean":
+        sketch.node("GlobalAveragePool", [data], sketch.resized(data, lengths=1))
+    elif kind == "resize" and sketch.opset >= 13:
+        by_size = not sketch.symbolic and sketch.chance(0.5)
+        larger = sketch.resized(data, lengths=shape[:, 2:] * 2)
+        target = ["", sketch.constant(larger[0], np.int64)] if by_size else [sketch.constant([1, 1, *[2] * axes])]
+        sketch.node(
+            "Resize", [data, "", *target], larger, mode=sketch.pick(["nearest", "linear"] if axes > 1 else ["nearest"])
+        )
+    elif kind == "gather":
+        order = sketch.random.integers(-channels, channels, sketch.pick([2, channels]))
+        sketch.node("Gather", [data, sketch.constant(order, np.int64)], sketch.resized(data, len(order)), axis=1)
+    elif kind == "shuffle" and channels % 2 == 0 and not sketch.symbolic:
+        apart = sketch.node("Reshape", [data, sketch.constant([1, 2, channels // 2, -1], np.int64)])
+        turned = sketch.node("Transpose", [apart], perm=[0, 2, 1, 3])
+        sketch.node("Reshape", [turned, sketch.constant(shape[0], np.int64)])
+        del sketch.shapes[apart], sketch.shapes[turned]
+    elif kind == "siblings":
+        convs = [sketch.conv(data, 4, 1 + 2 * pad, pad, pad) for pad in sketch.random.integers(0, 2, 3)]
+        sketch.concat([sketch.node(sketch.pick(["Relu", "Relu", "Tanh"]), [conv]) for conv in convs])
+    elif kind == "turn":  # a residual with channels last
+        last, first = [0, *range(2, axes + 2), 1], [0, axes + 1, *range(1, axes + 1)]
+        a, b = (sketch.node("Transpose", [name], perm=last) for name in (data, sketch.conv(data, channels, 3, 1, 1)))
+        scaled = sketch.node("Mul", [a, sketch.weight(channels)])
+        total = sketch.node("Add", [scaled, b])
+        sketch.node("Transpose", [total], perm=first)
+        for name in (a, b, scaled, total):
+            del sketch.shapes[name]
 
 
 def one_block(seed):

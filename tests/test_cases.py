@@ -22,3 +22,17 @@ def test_case(path):
     for op, bound in bounds.items():
         assert found[op] >= bound if mode == "keep" else found[op] <= bound, found
     assert mode != "only" or found.keys() <= bounds.keys()
+
+
+@pytest.mark.parametrize("path", [path for path in CASES if path.parent.name == "beyond"], ids=lambda path: path.stem)
+def test_the_blocks_preset_goes_no_further_than_folding_into_the_conv_before(path):
+    model = parse(path.read_text())
+    folds_backward = path.stem in ("dense_layer_conv_batchnorm", "layer_scale_after_conv")
+    assert (operators(optimized(model, preset="blocks")) == operators(model)) != folds_backward
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in CASES if path.parent.name == "transforms"], ids=lambda path: path.stem
+)
+def test_the_blocks_preset_merges_every_block(path):
+    assert ops(optimized(parse(path.read_text()), preset="blocks"))["Conv"] == 1

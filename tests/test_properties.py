@@ -59,3 +59,10 @@ def test_border_terms_are_exact_and_verification_raises_no_false_alarm(seed):
     assert not optimize(
         model, extra=["border-term"], inputs=feeds[0], atol=ONLY_ROUNDING / 10
     ).report.verification.faults
+
+
+@given(seeds)
+def test_folds_beyond_blocks_keep_results(seed):
+    model, feeds = any_graph(seed, beyond=True)
+    assert len(checked(model, feeds).graph.node) <= len(model.graph.node) + ops(model)["Sum"]
+    assert not optimize(model, inputs=feeds[0], atol=ONLY_ROUNDING / 10).report.verification.faults

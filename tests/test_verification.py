@@ -288,3 +288,8 @@ def test_a_half_precision_model_that_amplifies_rounding_is_held_to_its_own_noise
     assert 1e-2 < report.verification.error < 4e-2
     assert verify(model, result, rtol=1e-2).mismatches
     assert verify(model, parse(text.replace("GAIN", "0.701"))).mismatches
+
+
+def test_a_model_that_runs_at_one_common_size_is_compared_at_that_size():
+    model = with_tail("size = Constant<value_ints=[1, 6, 48, -1]>() rows = Reshape(y, size) z = Add(rows, y)")
+    assert optimize(model).report.verification.ok

@@ -1,11 +1,13 @@
 """`scale * x + shift` with constants that broadcast against `x` and vary along one axis at most."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra.form import FOLD_FORWARD, Form
 from dbb_onnx.algebra.lazy import Array, Lazy
+from dbb_onnx.algebra.term import Kind
 from dbb_onnx.errors import Refusal
 
 
@@ -39,6 +41,9 @@ class Affine(NamedTuple):
 
     def on(self, form: Form) -> Form:
         """Transform I."""
+        kind = max(term.filter.kind for term in form.terms)
+        if kind is Kind.SCALE or (kind is Kind.UNIT and form.biased):  # one affine on another, with no Conv
+            form = replace(form, transforms=form.transforms | {FOLD_FORWARD})
         if self.scale is not None:
             form = form.scaled(form.per_channel(self.shaped(self.scale)))
         return form if self.shift is None else form.shifted(Lazy.of(form.per_channel(self.shaped(self.shift))))

@@ -16,7 +16,9 @@ from dbb_onnx.algebra.wiring import overlap
 from dbb_onnx.errors import Refusal
 
 # Transforms that no single operator stands for: they happen when two forms meet.
-SEQUENCE, MULTI_SCALE, FOLD_FORWARD = "sequence", "multi-scale", "fold-forward"
+SEQUENCE, MULTI_SCALE = "sequence", "multi-scale"
+# These count only where they stand alone. Once two terms join, they were steps towards merging a block.
+FOLD_FORWARD, THROUGH_CONCAT, PRUNE_CHANNELS = ALONE = "fold-forward", "through-concat", "prune-channels"
 
 
 class BorderRefusal(Refusal):
@@ -89,9 +91,9 @@ class Form:
         if outer.kind > Kind.SCALE:
             biased = (1 << channels) - 1 if biased else 0
             inner = max(term.filter.kind for term in self.terms)
-            if inner > Kind.SCALE:
+            if min(inner, outer.kind) > Kind.PICK:
                 transforms |= {SEQUENCE}
-            elif inner is Kind.SCALE or biased:
+            elif inner is Kind.SCALE or (inner is Kind.UNIT and biased):
                 transforms |= {FOLD_FORWARD}
         lengths = windows.outputs(outer.window, self.lengths)
         result = Form(
@@ -139,7 +141,7 @@ class Form:
             bias=Lazy(Bias.joined, self.bias, other.bias, keep=True),
             biased=self.biased | other.biased << self.channels,
             channels=self.channels + other.channels,
-            transforms=self.transforms | other.transforms,
+            transforms=self.transforms | other.transforms | {THROUGH_CONCAT},
         )._with((Term(source, part.moved(self.channels)) for source, part in other.terms), self.terms)
 
     def sliced(self, channels: range) -> "Form":
@@ -152,7 +154,9 @@ class Form:
         )
         bias = Lazy(Bias.part, self.bias, channels, keep=True)
         biased = self.biased >> channels.start & (1 << len(channels)) - 1
-        return replace(self, terms=terms, bias=bias, biased=biased, channels=len(channels))
+        prunes = len(channels) < self.channels and any(part.kind > Kind.SCALE for _, part in self.terms)
+        transforms = self.transforms | {PRUNE_CHANNELS} if prunes else self.transforms
+        return replace(self, terms=terms, bias=bias, biased=biased, channels=len(channels), transforms=transforms)
 
     def transposed(self, perm: Sequence[int]) -> "Form":
         return replace(self, layout=tuple(perm.index(axis) for axis in self.layout))
@@ -166,7 +170,7 @@ class Form:
                 (cost.term(both) - cost.term(term) - cost.term(old) - cost.joining(term, old), index, both)
                 for index, old in enumerate(terms)
                 if old.source == term.source
-                and (part := old.filter.plus(term.filter, term.source.lengths))
+                and (part := old.filter.plus(term.filter, term.source.lengths if self.ragged else None))
                 and (both := Term(term.source, part))
             ]
             change, index, both = min(joins, default=(0.0, 0, term))
@@ -174,8 +178,7 @@ class Form:
                 terms.append(term)
                 continue
             old = terms.pop(index)
-            # What was folded forward is now part of a block.
-            self.transforms -= {FOLD_FORWARD}
+            self.transforms = self.transforms.difference(ALONE)
             if old.filter.window != term.filter.window and min(old.filter.kind, term.filter.kind) > Kind.SCALE:
                 self.transforms |= {MULTI_SCALE}
             pending.append(both)

@@ -46,7 +46,7 @@ def lower(form: Form) -> Step | None:
     pieces: dict[range, list[Term]] = {}
     for term in form.terms:
         kind, _, window, _ = term.filter
-        if kind is Kind.POOL or (kind is not Kind.CONV and not windows.is_pointwise(window)):
+        if kind in (Kind.PICK, Kind.POOL) or (kind is not Kind.CONV and not windows.is_pointwise(window)):
             return None
         pieces.setdefault(term.filter.wiring.writes, []).append(term)
     whole = pieces.pop(everything, [])

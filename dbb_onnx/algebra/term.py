@@ -42,9 +42,11 @@ class Kind(IntEnum):
 
     UNIT = 0
     SCALE = 1
-    POOL = 2  # becomes a Conv only by joining or meeting something else
-    MATRIX = 3
-    CONV = 4
+    # The next two are written as a Conv only once they have met one, or another branch.
+    PICK = 2
+    POOL = 3
+    MATRIX = 4
+    CONV = 5
 
 
 class Filter(NamedTuple):
@@ -126,10 +128,22 @@ class Filter(NamedTuple):
         else:
             parts = [part for f in (outer, inner) for part in (f.weight, f.wiring.groups, f.window)]
             weight = Lazy(kernel.compose, *parts)
-        return Filter(max(outer.kind, inner.kind), wiring, windows.compose(outer.window, inner.window), weight)
+        # A pool and a 1x1 are better apart, pool first, than as one kernel.
+        stays_a_pool = any(
+            a.kind is Kind.POOL and windows.is_pointwise(b.window) for a, b in ((outer, inner), (inner, outer))
+        )
+        return Filter(
+            Kind.POOL if stays_a_pool else max(outer.kind, inner.kind),
+            wiring,
+            windows.compose(outer.window, inner.window),
+            weight,
+        )
 
-    def plus(self, other: "Filter", lengths: Shape) -> "Filter | None":
-        """Transforms II, IV and VI: both as one, on a source of these lengths. None if they are out of step."""
+    def plus(self, other: "Filter", lengths: Shape | None) -> "Filter | None":
+        """Transforms II, IV and VI: both as one, or None if they are out of step.
+
+        `lengths` are the source's, or None where the two results are already known to be of one size.
+        """
         window = windows.hull(self.window, other.window, lengths)
         if window is None:
             return None
@@ -137,7 +151,7 @@ class Filter(NamedTuple):
         wide, narrow = (other, self) if (other.wiring, other.window) == (wiring, window) else (self, other)
         both = narrow.placed(wiring, window, wide.placed(wiring, window).weight)
         kind = max(self.kind, other.kind)
-        kind = Kind.CONV if kind is Kind.POOL else kind
+        kind = (Kind.CONV if window else Kind.MATRIX) if kind in (Kind.PICK, Kind.POOL) else kind
         tiled = len(wiring.writes) == len(self.wiring.writes) + len(other.wiring.writes)
         rejoined = (
             kind is Kind.UNIT

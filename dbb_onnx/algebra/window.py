@@ -125,11 +125,11 @@ def _compose_axis(outer: Axis, inner: Axis) -> Axis:
     )
 
 
-def hull(a: Window, b: Window, lengths: Shape) -> Window | None:
+def hull(a: Window, b: Window, lengths: Shape | None) -> Window | None:
     """The smallest window that holds both, if they step through the source together."""
     if a == b:
         return a
-    if outputs(a, lengths) != outputs(b, lengths) or not all(map(_in_step, a, b)):
+    if (lengths and outputs(a, lengths) != outputs(b, lengths)) or not all(map(_in_step, a, b)):
         return None
     return tuple(p.including(q.start, q.last, q.spacing) for p, q in zip(a, b, strict=True))
 

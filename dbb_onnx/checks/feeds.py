@@ -2,20 +2,23 @@
 
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Size, guess
+from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.errors import InputError, Refusal
-from dbb_onnx.graph.facts import REALS, input_fact
+from dbb_onnx.graph.facts import REALS, Fact, input_fact
 from dbb_onnx.graph.scope import InputShapes
 
 Feed: TypeAlias = dict[str, Array]
 Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
+Resize: TypeAlias = Callable[[int, int], int]  # from a symbolic axis and its likely size to the size to use
+COMMON_SIDES = (32, 48, 64)
 
 
 def read_inputs(inputs: Inputs | None, model: ModelProto) -> Feed:
@@ -46,32 +49,51 @@ def required_inputs(model: ModelProto) -> list[ValueInfoProto]:
     return [value for value in model.graph.input if value.name not in defaults]
 
 
-def make_feeds(model: ModelProto, given: Feed, shapes: InputShapes) -> list[Feed]:
-    """One feed at the size analysed, and a second where other sizes or flags could take another path."""
+def make_feeds(model: ModelProto, given: Feed, shapes: InputShapes) -> Iterator[list[Feed]]:
+    """First a feed at the size analysed and, where it could take another path, one at an odd size with other flags.
+
+    Then, for a model that runs on neither, feeds at other common sizes.
+    """
     missing = [v for v in required_inputs(model) if v.name not in given and not v.type.HasField("optional_type")]
-    facts = [input_fact(value.type) for value in missing]
-    varies = any(fact.dtype not in REALS or any(isinstance(dim, Size) for dim in fact.shape or ()) for fact in facts)
+    facts = {
+        value.name: input_fact(value.type, tuple(shapes[value.name]) if value.name in shapes else None)
+        for value in missing
+    }
+    is_symbolic = any(not is_static(fact.shape or ()) for name, fact in facts.items() if name not in shapes)
     random = np.random.default_rng(0)
-    return [
-        given | {value.name: _generate(value, shapes, random, is_second) for value in missing}
-        for is_second in (False, True)[: 1 + varies]
-    ]
+
+    def feed(resize: Resize, ones: bool = True) -> Feed:
+        return given | {
+            name: _generate(name, fact, _as_is if name in shapes else resize, random, ones)
+            for name, fact in facts.items()
+        }
+
+    varies = is_symbolic or any(fact.dtype not in REALS for fact in facts.values())
+    yield [feed(_as_is), *([feed(_odd, ones=False)] if varies else [])]
+    if is_symbolic:
+        yield [feed(partial(_square, side)) for side in COMMON_SIDES]
 
 
-def _generate(value: ValueInfoProto, shapes: InputShapes, random: np.random.Generator, is_second: bool) -> Array:
-    fact = input_fact(value.type, tuple(shapes[value.name]) if value.name in shapes else None)
+def _as_is(axis: int, size: int) -> int:
+    return size
+
+
+def _odd(axis: int, size: int) -> int:
+    return size // 4 * 2 + 2 * axis - 1 if axis else 2
+
+
+def _square(side: int, axis: int, size: int) -> int:
+    return side if axis else 1
+
+
+def _generate(name: str, fact: Fact, resize: Resize, random: np.random.Generator, ones: bool) -> Array:
     if fact.shape is None or fact.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
-        raise Refusal(f"input '{value.name}' cannot be made up; give it with --inputs or --input-shape")
-    shape = [guess(dim) for dim in fact.shape]
-    if is_second and value.name not in shapes:  # odd and unequal, where the first feed is even and square
-        shape = [
-            size if isinstance(dim, int) else size // 4 * 2 + 2 * axis - 1 if axis else 2
-            for axis, (dim, size) in enumerate(zip(fact.shape, shape, strict=True))
-        ]
+        raise Refusal(f"input '{name}' cannot be made up; give it with --inputs or --input-shape")
+    shape = [dim if isinstance(dim, int) else resize(axis, guess(dim)) for axis, dim in enumerate(fact.shape)]
     if fact.dtype in REALS:
         values: Array = random.standard_normal(shape, np.float32)
     elif fact.dtype in (TensorProto.UINT8, TensorProto.INT8):  # pixels
         values = random.integers(0, 256, shape, np.uint8)
     else:  # indices, lengths and flags, for which 0 and 1 are the safest values
-        values = random.integers(0, 1 + (len(shape) > 1), shape) if is_second else np.ones(shape, np.int8)
+        values = np.ones(shape, np.int8) if ones else random.integers(0, 1 + (len(shape) > 1), shape)
     return np.asarray(values).astype(fact.numpy_type, copy=False)

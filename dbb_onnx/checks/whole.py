@@ -1,6 +1,6 @@
 """Compare two whole models on the same inputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import inf
 from os.path import commonpath
@@ -87,11 +87,15 @@ class _Run:
             f"{portable.UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(self.widened)
         ]
 
-    def compare(self, feeds: list[Feed]) -> None:
-        expected = self._results(self.first, feeds)
-        runs = [(feed, values) for feed, values in zip(feeds, expected, strict=True) if isinstance(values, dict)]
-        if not runs:
-            raise Refusal(f"the original does not run: {expected[0]}; --input-shape, --inputs or --custom-ops may help")
+    def compare(self, attempts: Iterable[list[Feed]]) -> None:
+        errors = []
+        for feeds in attempts:
+            expected = self._results(self.first, feeds)
+            if runs := [(feed, got) for feed, got in zip(feeds, expected, strict=True) if isinstance(got, dict)]:
+                break
+            errors += expected
+        else:
+            raise Refusal(f"the original does not run: {errors[0]}; --input-shape, --inputs or --custom-ops may help")
         results = self._results(self.second, [feed for feed, _ in runs])
         verdicts = [self._judge(feed, wanted, found) for (feed, wanted), found in zip(runs, results, strict=True)]
         self._record({name: worst([each[name] for each in verdicts]) for name in verdicts[0]})

@@ -1,6 +1,6 @@
 """Collects the nodes and constants of a rewrite under fresh, readable names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -30,12 +30,13 @@ class Builder:
         self._nodes.append(helper.make_node(op, inputs, [self._fresh_name(f"{name}_output")], name, **attributes))
         return self._nodes[-1].output[0]
 
-    def repeat(self, nodes: Sequence[Node], data: str) -> str:
-        """A chain of existing nodes once more, on another first operand."""
+    def repeat(self, nodes: Sequence[Node], old: Tensor, new: str, others: Mapping[str, str] | None = None) -> str:
+        """Existing nodes once more, reading `new` where they read `old`, and likewise for any `others`."""
+        names = {old.name: new, **(others or {})}
         for node in nodes:
-            data = self.node(node.op, data, *(tensor.name for tensor in node.operands[1:]))
+            new = names[node.outputs[0].name] = self.node(node.op, *(names.get(t.name, t.name) for t in node.operands))
             self._nodes[-1].attribute.extend(node.proto.attribute)
-        return data
+        return new
 
     def constant(self, role: str, array: Array) -> str:
         name = self._fresh_name(f"{self.scope}/merged_{role}")

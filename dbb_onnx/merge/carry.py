@@ -13,10 +13,9 @@ from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.view import Graph, Rewrite
 from dbb_onnx.merge.emit import emit
 from dbb_onnx.merge.fused import fused_nodes
-from dbb_onnx.merge.links import source_form
-from dbb_onnx.passes.base import Link
+from dbb_onnx.passes.base import Link, source_form
 from dbb_onnx.passes.conv_bn import AFFINE_OPS, read_affine
-from dbb_onnx.passes.kernels import FILTER_RULES
+from dbb_onnx.passes.kernels import filter_link
 
 # Given an affine of the first tensor, the same affine of the second, which is on the node's other side.
 Carrier: TypeAlias = Callable[[Node, Affine, Tensor, Tensor], Affine]
@@ -49,7 +48,7 @@ def _backward(graph: Graph, node: Node, carriers: Mapping[str, Carrier]) -> Rewr
     for carrier in reversed(path):
         affine = carriers[carrier.op](carrier, affine, carrier.outputs[0], carrier.inputs[0])
     build = Builder(graph, node.outputs[0], [*path, node])
-    build.repeat(path, emit(affine.on(source_form(tensor, link.layout)), build))
+    build.repeat(path, tensor, emit(affine.on(source_form(tensor, link.layout)), build))
     return build.finish()
 
 
@@ -64,13 +63,15 @@ def _forward(graph: Graph, node: Node, carriers: Mapping[str, Carrier]) -> Rewri
     ):
         path.append(reader)
         tensor = reader.outputs[0]
-    if not (path and reader and reader.inputs[0] is tensor and (link := _filter(reader)) and link.layout):
+    if not (path and reader and reader.inputs[0] is tensor and (link := filter_link(reader)) and link.layout):
         return None
     affine = _movable(node)
     for carrier in path:
         affine = carriers[carrier.op](carrier, affine, carrier.inputs[0], carrier.outputs[0])
     build = Builder(graph, tensor, [node, *path])
-    carried = Tensor(build.repeat(path, next(operand.name for operand in node.inputs if operand.is_data)))
+    carried = Tensor(
+        build.repeat(path, node.outputs[0], next(operand.name for operand in node.inputs if operand.is_data))
+    )
     carried.fact = tensor.fact
     form = affine.on(source_form(carried, link.layout))
     link.apply(form)  # refuses a shift before padding
@@ -87,13 +88,9 @@ def _movable(node: Node) -> Affine:
     return found[1]
 
 
-def _filter(node: Node | None) -> Link | None:
-    return FILTER_RULES[node.op](node, node.outputs[0]) if node and node.op in FILTER_RULES else None
-
-
 def _filter_behind(tensor: Tensor) -> Link | None:
     """The filter that makes a tensor. A MatMul has its bias in a node of its own."""
     node = tensor.producer
     if node and node.op == "Add" and (found := read_affine(node)) and found[0].only_reader:
         node = found[0].producer
-    return _filter(node)
+    return filter_link(node)

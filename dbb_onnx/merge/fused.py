@@ -9,7 +9,10 @@ from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.view import Graph
 
 POINTWISE = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Pow", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "Clip", "Softplus", "Cast"}
+    {
+        *("Add", "Sub", "Mul", "Div", "Pow", "Cast", "Clip", "Erf", "Tanh", "Softplus", "Sigmoid", "HardSigmoid"),
+        *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "HardSwish", "Swish"),
+    }
 )
 LARGEST_GATE = 12  # nodes; GELU through Tanh has nine
 CLOSING_FACTORS = (1 / 2, 1 / 6)  # GELU's and HardSwish's

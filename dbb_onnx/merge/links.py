@@ -3,9 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 
-from dbb_onnx.algebra import kernel
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.term import Layout, Source
+from dbb_onnx.algebra.term import Layout
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.constants import MALFORMED
 from dbb_onnx.graph.facts import REALS
@@ -82,12 +80,6 @@ class Links:
             isinstance(operand.fact.dims[axis], int) and 0 not in operand.fact.dims
             for operand in self.links[tensor].inputs
         )
-
-
-def source_form(tensor: Tensor, layout: Layout) -> Form:
-    batch, channels, *lengths = (tensor.fact.dims[axis] for axis in layout)
-    assert isinstance(channels, int)
-    return Form.of(Source(tensor, layout, batch, channels, tuple(lengths)), kernel.epsilon(tensor.fact.numpy_type))
 
 
 def _alike(operand: Tensor, result: Tensor) -> bool:

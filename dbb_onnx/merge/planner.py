@@ -20,7 +20,8 @@ from dbb_onnx.algebra.term import Kind
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.merge.ledger import Ledger, Option, Price, Recipe
-from dbb_onnx.merge.links import Links, source_form
+from dbb_onnx.merge.links import Links
+from dbb_onnx.passes.base import source_form
 
 KEPT_OPTIONS = 5  # the cheapest, and as many again of those with the fewest sources
 MOST_TERMS = 9

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.term import Layout
+from dbb_onnx.algebra.kernel import epsilon
+from dbb_onnx.algebra.term import Layout, Source
+from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.view import Graph, Rewrite
 
@@ -40,3 +42,12 @@ class Pass:
     propose: Callable[[Graph], Iterable[Rewrite]] | None = None  # replacements, which are verified
     tidy: Callable[[Graph], int] | None = None  # edits that keep every value; returns how many
     default: bool = True
+    beyond_blocks: bool = False  # does what conversion by hand does not, so `--preset blocks` leaves it out
+
+
+def source_form(tensor: Tensor, layout: Layout) -> Form:
+    """A tensor in terms of itself."""
+    batch, channels, *lengths = (tensor.fact.dims[axis] for axis in layout)
+    if not isinstance(channels, int) or not channels:
+        raise Refusal("its number of channels is unknown")
+    return Form.of(Source(tensor, layout, batch, channels, tuple(lengths)), epsilon(tensor.fact.numpy_type))

@@ -4,6 +4,8 @@ Transform III: `conv(conv(x; A); B) = conv(x; B * A)`, where the border allows i
 Transform VI: a small kernel is a large one with zeros round it.
 """
 
+from contextlib import suppress
+
 import numpy as np
 
 from dbb_onnx.algebra import form as forms
@@ -14,9 +16,11 @@ from dbb_onnx.algebra.term import Filter, Kind, channels_first, channels_last
 from dbb_onnx.algebra.window import POINT
 from dbb_onnx.algebra.wiring import Wiring
 from dbb_onnx.errors import Refusal
+from dbb_onnx.graph.constants import MALFORMED
+from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.windows import read_window
-from dbb_onnx.passes.base import Link, Pass, Rule
+from dbb_onnx.passes.base import Link, Pass, Rule, source_form
 
 
 def conv(node: Node, output: Tensor) -> Link | None:
@@ -75,6 +79,23 @@ def _weight(tensor: Tensor) -> tuple[Lazy[Array], tuple[int, ...]]:
 # These are what the other rules merge into, so they are always on.
 FILTER_RULES: dict[str, Rule] = {"Conv": conv, "ConvTranspose": conv, "Gemm": matrix_product, "MatMul": matrix_product}
 
+
+def filter_link(node: Node | None) -> Link | None:
+    """Of a node that is a Conv or a matrix product with constant real weights."""
+    if node and node.op in FILTER_RULES and node.outputs[0].fact.dtype in REALS and node.inputs[0].is_data:
+        with suppress(Refusal, *MALFORMED):
+            return FILTER_RULES[node.op](node, node.outputs[0])
+    return None
+
+
+def filter_form(node: Node) -> Form | None:
+    """The result of such a node, in terms of its input."""
+    if (link := filter_link(node)) and link.layout:
+        with suppress(Refusal):
+            return link.apply(source_form(node.inputs[0], link.layout))
+    return None
+
+
 SEQUENCE = Pass(forms.SEQUENCE, "Compose Convs that follow one another, such as 1x1 then KxK (transform III)")
 MULTI_SCALE = Pass(forms.MULTI_SCALE, "Align kernels of different sizes so that they can be joined (transform VI)")
-FOLD_FORWARD = Pass(forms.FOLD_FORWARD, "Fold a scale and shift into the Conv or Gemm after it")
+FOLD_FORWARD = Pass(forms.FOLD_FORWARD, "Fold a scale and shift into the Conv or Gemm after it", beyond_blocks=True)

@@ -9,8 +9,10 @@ from dbb_onnx.graph.numpy_ops import END, slices
 from dbb_onnx.passes.base import Link, Pass
 
 
-def slice_(node: Node, output: Tensor) -> Link | None:
+def slice_(node: Node, output: Tensor, strided: bool = False) -> Link | None:
     bounds = slices(len(output.fact.dims), *node.parameters(), **node.attributes)
+    if not strided and any(step != 1 for *_, step in bounds.values()):
+        return None
     return _cut(
         node.inputs[0], {axis: slice(int(start), int(end), step) for axis, (start, end, step) in bounds.items()}
     )

@@ -1,0 +1,100 @@
+"""A 1x1 Conv mixes channels and resampling mixes pixels, so they commute, and the Conv can run on the smaller map.
+
+Its bias needs the resampling to turn a constant into the same constant.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dbb_onnx.algebra import cost
+from dbb_onnx.algebra import window as windows
+from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra.size import guess, volume
+from dbb_onnx.algebra.term import Term
+from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.kernels import filter_form
+
+POOLS = ("AveragePool", "GlobalAveragePool")
+RESIZES = ("Resize", "Upsample")
+
+
+def keeps_constants(node: Node) -> bool:
+    """Whether a pool or resize gives a constant channel back as it was."""
+    attributes = node.attributes
+    if node.op in RESIZES:
+        return attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
+    overhangs = any(attributes.get("pads", ())) or attributes.get("auto_pad", "").startswith("SAME")
+    return not (attributes.get("count_include_pad") and (overhangs or attributes.get("ceil_mode")))
+
+
+def is_spatial_resize(node: Node) -> bool:
+    before, after = node.inputs[0].fact.shape, node.outputs[0].fact.shape
+    if not before or not after or before[:2] != after[:2] or not keeps_constants(node):
+        return False
+    return node.attributes.get("mode", "nearest") in ("nearest", "linear", "bilinear")
+
+
+def pool_first(graph: Graph) -> Iterator[Rewrite]:
+    for pool in graph.nodes:
+        conv = pool.inputs[0].producer if pool.op in POOLS and pool.inputs[0].only_reader else None
+        if not (conv and (form := _pointwise(conv)) and (keeps_constants(pool) or not form.biased)):
+            continue
+        if _cost(form, pool, conv_first=False) < _cost(form, pool, conv_first=True):
+            build = Builder(graph, pool.outputs[0], [conv, pool])
+            build.repeat([conv], conv.inputs[0], build.repeat([pool], pool.inputs[0], conv.inputs[0].name))
+            yield build.finish()
+
+
+def upsample_last(graph: Graph) -> Iterator[Rewrite]:
+    for resize in graph.nodes:
+        conv = resize.outputs[0].only_reader if resize.op in RESIZES and is_spatial_resize(resize) else None
+        if not (conv and conv.inputs[0] is resize.outputs[0] and (form := _pointwise(conv))):
+            continue
+        if _cost(form, resize, conv_first=True) < _cost(form, resize, conv_first=False):
+            build = Builder(graph, conv.outputs[0], [resize, conv])
+            small = build.repeat([conv], conv.inputs[0], resize.inputs[0].name)
+            renamed = _with_channels(build, resize, form.channels)
+            build.repeat([resize], resize.inputs[0], small, renamed)
+            yield build.finish()
+
+
+def _pointwise(conv: Node) -> Form | None:
+    form = filter_form(conv) if conv.op == "Conv" else None
+    return form if form and windows.is_pointwise(form.terms[0].filter.window) else None
+
+
+def _cost(conv: Form, resample: Node, conv_first: bool) -> float:
+    """Of the two nodes in one order."""
+    ((source, part),) = conv.terms
+    before, after = (
+        tensor.fact.shape or (source.batch, 1, *source.lengths) for tensor in (resample.inputs[0], resample.outputs[0])
+    )
+    mixing = cost.term(Term(source._replace(lengths=(before if conv_first else after)[2:]), part))
+    pixels = volume((source.batch, *before[2:])) + volume((source.batch, *after[2:]))
+    return mixing + cost.sweep(pixels * (conv.channels if conv_first else source.channels))
+
+
+def _with_channels(build: Builder, resize: Node, channels: int) -> dict[str, str]:
+    """A Resize that is given sizes names the number of channels too, which the Conv has now changed."""
+    sizes = resize.operand(3)
+    axes = [
+        axis % len(resize.inputs[0].fact.dims)
+        for axis in resize.attributes.get("axes", range(len(resize.inputs[0].fact.dims)))
+    ]
+    if sizes is None or 1 not in axes:
+        return {}
+    is_channels = np.equal(axes, 1)
+    if sizes.fact.constant:
+        return {sizes.name: build.indices("sizes", np.where(is_channels, channels, sizes.value()))}
+    more = channels - guess(resize.inputs[0].fact.dims[1])
+    return {sizes.name: build.node("Add", sizes.name, build.indices("more_channels", is_channels * more))}
+
+
+POOL_FIRST = Pass("pool-first", "Pool before a 1x1 Conv instead of after it", propose=pool_first, beyond_blocks=True)
+UPSAMPLE_LAST = Pass(
+    "upsample-last", "Upsample after a 1x1 Conv instead of before it", propose=upsample_last, beyond_blocks=True
+)
