@@ -236,6 +236,7 @@ BAD_FILES = {
     ),
     "cycle": edited(lambda graph: graph.node[0].input.__setitem__(0, "r")),
     "'ghost', which nothing defines": edited(lambda graph: graph.node[0].input.__setitem__(0, "ghost")),
+    "too few": edited(lambda graph: graph.node[0].input.pop()),
     "defined twice": edited(lambda graph: graph.node.append(graph.node[0])),
     "nested": edited(nested),
 }
@@ -312,3 +313,11 @@ def test_large_external_weights_are_verified_in_stages(tmp_path, monkeypatch):
     assert len(stages(*open_model(path))) == 3
     optimize(path, tmp_path / "out.onnx", strict=True)
     assert verify(path, save_external(tmp_path / "other" / "in.onnx", text=EARLIER)).mismatches
+
+
+def test_a_node_name_that_is_not_utf_8():
+    model = parse(BLOCK)
+    model.graph.node[0].name = "/a/QQ/Conv"
+    assert ops(apply_passes(onnx.load_from_string(model.SerializeToString().replace(b"QQ", b"\xff\xfe")))) == {
+        "Conv": 1
+    }

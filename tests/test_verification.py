@@ -143,6 +143,7 @@ def test_a_whole_model_that_fails_is_not_written(monkeypatch, tmp_path):
     [
         ("z = local.Custom(y)", "", "Custom"),
         ("noise = RandomNormalLike(y) z = Add(y, noise)", "", "random"),
+        ('on = Constant<value=bool{1}>() z = Dropout(y, "", on)', "", "random"),
         ("z = Reshape(y, size)", "int64[5] size,", "--inputs"),
         ("zero = Sub(y, y) z = Div(zero, zero)", "", "no finite value"),
     ],
@@ -293,3 +294,30 @@ def test_a_half_precision_model_that_amplifies_rounding_is_held_to_its_own_noise
 def test_a_model_that_runs_at_one_common_size_is_compared_at_that_size():
     model = with_tail("size = Constant<value_ints=[1, 6, 48, -1]>() rows = Reshape(y, size) z = Add(rows, y)")
     assert optimize(model).report.verification.ok
+
+
+@pytest.mark.parametrize("last", ["Softmax", "Identity"])
+def test_a_mask_does_not_hide_an_error_beside_it(last):
+    text = f"""g (float[2,4] x, float[4,4] w_a) => (float[2,4] y) <float[4] mask = {{0, 0, 0, -1e9}}> {{
+      scores = MatMul(x, w_a)
+      signed = SIGN(scores)
+      masked = Add(signed, mask)
+      y = {last}(masked)
+    }}"""
+    assert verify(parse(text.replace("SIGN", "Identity")), parse(text.replace("SIGN", "Neg"))).mismatches
+
+
+def test_a_half_precision_head_with_one_value_a_channel_is_no_alarm():
+    model = parse("""g (float16[1,512] x, float16[512,1000] w_a, float16[1000] p_gain) => (float16[1,1000] y) {
+      t = MatMul(x, w_a)
+      y = Mul(t, p_gain)
+    }""")
+    assert ops(optimize(model, strict=True).model) == {"MatMul": 1}
+
+
+def test_a_corrupt_inputs_file_is_bad_input(tmp_path):
+    np.savez_compressed(tmp_path / "real.npz", x=np.arange(4096.0))
+    data = (tmp_path / "real.npz").read_bytes()
+    (tmp_path / "real.npz").write_bytes(data[:60] + b"\xff" * 40 + data[100:])
+    with pytest.raises(InputError, match="npz"):
+        verify(SAMPLE, SAMPLE, inputs=tmp_path / "real.npz")

@@ -97,7 +97,9 @@ def _filter(term: Term, bias: range | None) -> Step:
         return _step("border", [], cost.term(term), term, layout=channels_first(rank))
     if term.filter.kind is not Kind.MATRIX:
         return _step("conv", [_operand(term, channels_first(rank))], cost.term(term), term, bias)
-    step = _step("matmul", [_operand(term, channels_last(rank))], cost.term(term), term, bias if rank == 2 else None)
+    layout = channels_last(rank)
+    operand = _operand(term, term.source.layout if rank == 2 else layout)  # a Gemm can read either way round
+    step = _step("matmul", [operand], cost.term(term), term, bias if rank == 2 else None, layout)
     return _step("shift", [step], cost.sweep(cost.elements(term)), term, bias) if bias and rank > 2 else step
 
 

@@ -42,7 +42,7 @@ class Kind(IntEnum):
 
     UNIT = 0
     SCALE = 1
-    # The next two are written as a Conv only once they have met one, or another branch.
+    # The next two are never written as a Conv by themselves.
     PICK = 2
     POOL = 3
     MATRIX = 4
@@ -76,8 +76,7 @@ class Filter(NamedTuple):
         if (wiring, window) == (self.wiring, self.window) and base is None:
             return self
         diagonal = wiring.fan_in == wiring.fan_out == windows.taps(window) == 1
-        least = Kind.SCALE if diagonal else Kind.CONV if window else Kind.MATRIX
-        kind = self.kind if self.kind > Kind.SCALE else least
+        kind = max(self.kind, Kind.SCALE if diagonal else Kind.PICK)
         return Filter(
             kind, wiring, window, Lazy(kernel.place, self.weight, self.wiring, self.window, wiring, window, base)
         )
@@ -151,7 +150,7 @@ class Filter(NamedTuple):
         wide, narrow = (other, self) if (other.wiring, other.window) == (wiring, window) else (self, other)
         both = narrow.placed(wiring, window, wide.placed(wiring, window).weight)
         kind = max(self.kind, other.kind)
-        kind = (Kind.CONV if window else Kind.MATRIX) if kind in (Kind.PICK, Kind.POOL) else kind
+        kind = Kind.CONV if kind is Kind.POOL else kind
         tiled = len(wiring.writes) == len(self.wiring.writes) + len(other.wiring.writes)
         rejoined = (
             kind is Kind.UNIT

@@ -16,6 +16,13 @@ from dbb_onnx.errors import Refusal
 Mode: TypeAlias = Literal["forward", "transposed", "SAME_UPPER", "SAME_LOWER"]
 
 
+class Verbatim(NamedTuple):
+    """Marks a window whose place runtimes work out in ways of their own. Only its weights may change."""
+
+    attributes: tuple[bytes, ...]
+    length: Dim  # of the result
+
+
 class Axis(NamedTuple):
     start: int = 0
     taps: int = 1
@@ -23,6 +30,7 @@ class Axis(NamedTuple):
     stride: int = 1
     extra: int = 0
     mode: Mode = "forward"
+    verbatim: Verbatim | None = None
 
     @staticmethod
     def padded(before: int, after: int, taps: int = 1, dilation: int = 1, stride: int = 1) -> "Axis":
@@ -49,6 +57,8 @@ class Axis(NamedTuple):
         return -self.start, extra - self.stride + self.last + 1
 
     def output(self, length: Dim) -> Dim:
+        if self.verbatim:
+            return self.verbatim.length
         if self.mode == "transposed":
             return length * self.stride + self.extra
         return (length + self.extra) // self.stride
@@ -56,7 +66,7 @@ class Axis(NamedTuple):
     def overhangs(self, length: Dim) -> tuple[bool, bool]:
         """Whether a tap can fall before, and after, a source of this length."""
         if self.mode != "forward":
-            return (self.mode == "transposed" or self.taps > 1,) * 2
+            return (self.mode == "transposed" or self.taps > 1 or bool(self.verbatim),) * 2
         slack = 0 if isinstance(length, Size) else (length + self.extra) % self.stride
         return self.start < 0, self.pads[1] > slack
 
@@ -74,6 +84,8 @@ class Axis(NamedTuple):
     def without_crop(self, length: Dim) -> "Axis":
         """The same window with no negative pads: zero taps take the place of a crop."""
         axis = self
+        if axis.verbatim:
+            return axis
         if axis.mode == "transposed":
             if axis.start > 0:
                 axis = axis.including(0, 0)
@@ -109,6 +121,11 @@ def compose(outer: Window, inner: Window) -> Window:
     """The window of `outer` applied to the result of `inner`."""
     if is_pointwise(outer) or is_pointwise(inner):
         return inner if is_pointwise(outer) else outer
+    crops = all(a.mode == "forward" and a.taps == a.stride == 1 and max(a.pads) <= 0 for a in outer)
+    if crops and inner[0].mode == "transposed" and not inner[0].verbatim:
+        return tuple(
+            b._replace(start=b.start - a.start, extra=b.extra + a.extra) for a, b in zip(outer, inner, strict=True)
+        )
     if any(axis.mode != "forward" for axis in outer + inner):
         raise Refusal("a transposed or automatically padded window only combines with a 1x1")
     return tuple(map(_compose_axis, outer, inner))
@@ -135,7 +152,7 @@ def hull(a: Window, b: Window, lengths: Shape | None) -> Window | None:
 
 
 def _in_step(a: Axis, b: Axis) -> bool:
-    if (a.mode, a.stride) != (b.mode, b.stride):
+    if (a.mode, a.stride) != (b.mode, b.stride) or a.verbatim or b.verbatim:
         return False
     if a.mode in ("forward", "transposed") or a.span == b.span:
         return True

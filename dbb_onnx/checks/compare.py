@@ -12,6 +12,7 @@ from dbb_onnx.checks.settings import Tolerance
 # A channel that nearly cancels still carries the rounding of its terms, so its range counts as at least this
 # share of the whole tensor's.
 FAINTEST_CHANNEL = 1e-2
+SMALLEST_MASK = 1e3  # values from here on that stand far above all others, such as -1e9, do not set their range
 WIDEST_BORDER = 8
 
 
@@ -75,17 +76,29 @@ def _compare(expected: Array, actual: Array, tolerance: Tolerance, channel_axis:
     if not finite.any():
         return Verdict(is_evidence=False)
 
-    others = tuple(axis for axis in range(expected.ndim) if axis != channel_axis)
-    ranges = np.abs(expected).max(others, keepdims=True).astype(np.float64)
-    ranges = np.maximum(ranges, max(FAINTEST_CHANNEL * ranges.max(), 1e-300))
+    ranges = _ranges(np.abs(expected), channel_axis)
     with np.errstate(over="ignore"):
         difference = np.abs(expected - actual)
-        largest = difference.max(others, keepdims=True)
+        largest = difference.max(tuple(axis for axis, size in enumerate(ranges.shape) if size == 1), keepdims=True)
         error, needed = float((largest / ranges).max()), float(((largest - tolerance.atol) / ranges).max())
     if needed <= tolerance.rtol:
         return Verdict(error)
     place = _place(difference > tolerance.atol + tolerance.rtol * ranges, difference, channel_axis)
     return Verdict(error, f"differs by {error:.1e} of its range {place}", True, Tolerance(needed, float(largest.max())))
+
+
+def _ranges(magnitudes: Array, channel_axis: int | None) -> Array:
+    """What each value's error is measured against."""
+    others = tuple(axis for axis in range(magnitudes.ndim) if axis != channel_axis)
+    ranges: Array = magnitudes.max(others, keepdims=True).astype(np.float64)
+    whole = ranges.max()
+    if channel_axis is None and whole >= SMALLEST_MASK:
+        masked = magnitudes > whole / 10
+        if 0 < (rest := magnitudes.max(where=~masked, initial=0)) < whole / 100:
+            return np.where(masked, whole, rest)
+    # A few values do not tell a channel's range.
+    np.maximum(ranges, max(whole * max(FAINTEST_CHANNEL, ranges.size / magnitudes.size), 1e-300), out=ranges)
+    return ranges
 
 
 def _place(wrong: Array, weight: Array, channel_axis: int | None) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TypeAlias
@@ -29,7 +30,7 @@ def read_inputs(inputs: Inputs | None, model: ModelProto) -> Feed:
         try:
             with np.load(inputs, allow_pickle=False) as archive:
                 arrays = dict(archive)
-        except (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        except (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             cause = getattr(error, "strerror", None) or "it is not an .npz file of plain arrays"
             raise InputError(
                 f"Cannot read '{inputs}': {cause}; write it with numpy.savez(path, NAME=array)."

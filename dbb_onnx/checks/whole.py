@@ -18,7 +18,6 @@ from dbb_onnx.checks.settings import Settings, Tolerance
 from dbb_onnx.checks.stages import stages
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import protos
-from dbb_onnx.graph.constants import RANDOM
 from dbb_onnx.graph.scope import InputShapes
 from dbb_onnx.graph.storage import Storage, is_external, point_to
 from dbb_onnx.graph.writing import INLINE_BYTES, needs_data_file, save
@@ -67,7 +66,7 @@ def _interface_mismatches(first: ModelProto, second: ModelProto, provider: str) 
 
 
 def _check_comparable(*models: Counts) -> None:
-    if random := sorted(RANDOM & models[0].operators):
+    if random := sorted(models[0].random):
         raise Refusal(f"the model draws random numbers ({', '.join(random)})")
     if max(counts.largest_tensor for counts in models) > limits.VERIFIED_ELEMENTS:
         raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")

@@ -1,6 +1,7 @@
 """The values of nodes whose operands are known: constants, and shape tensors that are partly symbolic."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,28 +21,36 @@ RANDOM = frozenset(
 # Runtimes and compilers find quantized layers by these nodes.
 NEVER_FOLDED = RANDOM | {"Dropout", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 # What malformed operands and attributes raise, in NumPy and in the rules that read them.
-MALFORMED = (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError, AttributeError)
+MALFORMED = (ValueError, IndexError, KeyError, TypeError, ArithmeticError, AttributeError)
 
 
-def evaluate(node: Node, opset: int, *operands: Array | None) -> Array:
-    """The first output of a node: by NumPy where that is quick, and otherwise by onnxruntime itself."""
+def is_random(node: Node) -> bool:
+    if node.op == "Dropout" and (training := node.operand(2)):
+        with suppress(Refusal):
+            return bool(training.value().any())
+        return True
+    return node.op in RANDOM
+
+
+def evaluate(node: Node, opset: int, *operands: Array | None, output: int = 0) -> Array:
+    """One output of a node: by NumPy where that is quick, and otherwise by onnxruntime itself."""
     if node.op not in NUMPY_OPS:
-        return _run(node.proto, opset, operands)
+        return _run(node.proto, opset, operands, node.proto.output[output])
     try:
         return np.asarray(NUMPY_OPS[node.op](*operands, **node.attributes))
     except MALFORMED as error:
         raise Refusal(f"'{node.label}' cannot be computed: {error}") from error
 
 
-def _run(proto: NodeProto, opset: int, operands: tuple[Array | None, ...]) -> Array:
+def _run(proto: NodeProto, opset: int, operands: tuple[Array | None, ...], output: str) -> Array:
     feeds = {name: array for name, array in zip(proto.input, operands, strict=True) if array is not None}
     inputs = [runtime.declare(name, array) for name, array in feeds.items()]
-    graph = helper.make_graph([proto], "constant", inputs, [helper.make_empty_tensor_value_info(proto.output[0])])
+    graph = helper.make_graph([proto], "constant", inputs, [helper.make_empty_tensor_value_info(output)])
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
     try:
-        value: Array = runtime.Session(model, threads=1).run(feeds)[proto.output[0]]
+        value: Array = runtime.Session(model, threads=1).run(feeds)[output]
     except runtime.RunError as error:
-        raise Refusal(f"'{proto.name or proto.output[0]}' cannot be computed: {error}") from error
+        raise Refusal(f"'{proto.name or output}' cannot be computed: {error}") from error
     return value
 
 

@@ -85,6 +85,14 @@ def input_fact(declaration: TypeProto, given: tuple[int, ...] | None = None) -> 
     return Fact(dtype, tuple(dim or unknown(size) for dim, size in zip(dims, likely, strict=True)))
 
 
+def hinted_fact(declaration: TypeProto) -> Fact:
+    """From a declaration that no runtime enforces. Its type and rank stay true when its sizes go stale."""
+    dtype, dims = declared(declaration)
+    if dims is None:
+        return Fact(dtype)
+    return Fact(dtype, tuple(unknown(dim or size) for dim, size in zip(dims, _likely_shape(dims), strict=True)))
+
+
 def _likely_shape(dims: list[int | None]) -> tuple[int, ...]:
     """One photograph, or a feature map of about as many numbers."""
     channels = max((dim for dim in dims[1:] if dim), default=3)
@@ -92,7 +100,7 @@ def _likely_shape(dims: list[int | None]) -> tuple[int, ...]:
     return tuple(1 if axis == 0 else side for axis in range(len(dims)))
 
 
-def same_rank(fact: Fact, axis: int, size: Dim) -> Fact:
+def with_size(fact: Fact, axis: int, size: Dim) -> Fact:
     """A tensor like this one, with another size along one axis."""
     shape = list(fact.dims)
     shape[axis] = size

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs
 
 from dbb_onnx import limits
 from dbb_onnx.graph import protos
@@ -50,11 +50,23 @@ class Functions:
         if key not in self._sizes:
             function = self._all[key]
             self._sizes[key] = float("inf")  # which is also the answer for a function that calls itself
-            same_opsets = all(self._opsets.get(opset.domain) == opset.version for opset in function.opset_import)
+            nodes = [node for scope in protos.scopes(function) for node in scope.node]
+            versions = {opset.domain: opset.version for opset in function.opset_import}
+            same_opsets = all(self._means_the_same(node, versions.get(node.domain)) for node in nodes)
             if same_opsets and depth < limits.NESTING and not set(function.input) & set(function.output):
-                keys = [_key(node) for scope in protos.scopes(function) for node in scope.node]
+                keys = map(_key, nodes)
                 self._sizes[key] = sum(self._size(inner, depth + 1) if inner in self._all else 1 for inner in keys)
         return self._sizes[key]
+
+    def _means_the_same(self, node: NodeProto, version: int | None) -> bool:
+        """In the model's opset as in the one that its function imports."""
+        own = self._opsets.get(node.domain)
+        if own is None or version is None or own == version:
+            return own is not None
+        try:
+            return len({defs.get_schema(node.op_type, each, node.domain).since_version for each in (own, version)}) == 1
+        except defs.SchemaError:
+            return False
 
     def _body(self, call: NodeProto) -> list[NodeProto]:
         function, scope = self._all[_key(call)], call.name or call.op_type

@@ -5,7 +5,7 @@ Shapes recorded in the file are not trusted: they go stale when someone edits th
 
 from collections.abc import Hashable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from math import prod
 
 import numpy as np
@@ -14,7 +14,7 @@ from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, numpy
 from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Lazy
 from dbb_onnx.algebra.size import Dim, Shape, Size, is_static, unknown
-from dbb_onnx.errors import Refusal
+from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.graph import protos
 from dbb_onnx.graph.constants import MALFORMED, NEVER_FOLDED, evaluate, evaluate_sizes
 from dbb_onnx.graph.facts import INDICES, READABLE, SMALL, Fact
@@ -60,16 +60,20 @@ class Inference:
         return fact if fact.is_known else self._interned.setdefault((fact.dtype, fact.shape), fact)
 
     def _work_out(self, node: Node) -> list[Fact]:
+        self._check_arity(node)
         if node.op == "Constant":
             return [self._constant(node)]
         operands = [tensor.fact for tensor in node.operands if tensor.name]
-        if node.op == "Shape" and operands and operands[0].shape is not None:
+        if node.op == "Shape" and operands[0].shape is not None:
             dims = operands[0].shape[node.attributes.get("start") : node.attributes.get("end")]
             return [Fact.of(np.array(dims, object), TensorProto.INT64)]
-        if node.op == "Identity" and operands:
+        if node.op == "Identity":
             return operands
+        if node.op == "CastLike" and operands[0].constant and operands[1].dtype in READABLE:
+            data, like = operands
+            return [Fact(like.dtype, data.shape, Lazy(np.asarray, data.constant, like.numpy_type))]
 
-        constant = all(fact.constant for fact in operands) and node.op not in NEVER_FOLDED and len(node.outputs) == 1
+        constant = all(fact.constant for fact in operands) and node.op not in NEVER_FOLDED
         small = all(fact.is_small for fact in operands)
         if constant:
             arguments = [tensor.fact.constant for tensor in node.operands]
@@ -81,15 +85,31 @@ class Inference:
                     return [fact if fact.dtype in READABLE else Fact(fact.dtype, fact.shape)]
 
         facts = self._by_rule(node) or self._by_onnx(node)
-        first = facts[0] if facts else UNKNOWN
-        if first.shape is None or not is_static(first.shape) or first.dtype not in READABLE:
-            return facts
-        if constant and first.elements <= max([limits.FOLDED_ELEMENTS, *(fact.elements for fact in operands)]):
-            value.keep = first.elements <= SMALL
-            return [Fact(first.dtype, first.shape, value)]
-        if small and not constant and first.dtype in INDICES and first.elements <= SMALL and len(facts) == 1:
-            return [evaluate_sizes(node, first.dtype) or first]
+        if constant:
+            largest = max([limits.FOLDED_ELEMENTS, *(fact.elements for fact in operands)])
+            for index, fact in enumerate(facts):
+                if _is_readable(fact) and fact.elements <= largest:
+                    compute = partial(evaluate, node, self.opset, output=index)
+                    facts[index] = Fact(fact.dtype, fact.shape, Lazy(compute, *arguments, keep=fact.elements <= SMALL))
+        elif (
+            small
+            and len(facts) == 1
+            and _is_readable(fact := facts[0])
+            and fact.dtype in INDICES
+            and fact.elements <= SMALL
+        ):
+            return [evaluate_sizes(node, fact.dtype) or fact]
         return facts
+
+    def _check_arity(self, node: Node) -> None:
+        """Passes take the operands that an operator requires for granted."""
+        with suppress(defs.SchemaError):
+            schema = _schema(node.op, self.opset)
+            given = all(tensor.name for tensor in node.inputs[: schema.min_input])
+            if not (given and schema.min_input <= node.arity <= schema.max_input and node.outputs):
+                raise InputError(
+                    f"Node '{node.name or node.op}' has too few or too many operands; export the model again."
+                )
 
     def _constant(self, node: Node) -> Fact:
         for name, value in node.attributes.items():
@@ -125,7 +145,7 @@ class Inference:
                 types[tensor.name] = helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else dims)
                 if fact.constant and fact.elements <= (SMALL if fact.dtype in INDICES else 8):
                     data[tensor.name] = numpy_helper.from_array(fact.value())
-            schema = defs.get_schema(node.op, self.opset)
+            schema = _schema(node.op, self.opset)
             found = shape_inference.infer_node_outputs(
                 schema, proto, types, data, opset_imports=[helper.make_opsetid("", self.opset)]
             )
@@ -140,6 +160,15 @@ class Inference:
             return [UNKNOWN] * len(node.outputs)
         sizes = {name: size for size, name in names.items()}
         return [_decode(found.get(tensor.name, TypeProto()), sizes) for tensor in node.outputs]
+
+
+@cache
+def _schema(op: str, opset: int) -> defs.OpSchema:
+    return defs.get_schema(op, opset)
+
+
+def _is_readable(fact: Fact) -> bool:
+    return fact.shape is not None and is_static(fact.shape) and fact.dtype in READABLE
 
 
 def _decode(found: TypeProto, sizes: dict[str, Size]) -> Fact:

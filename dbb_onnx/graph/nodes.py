@@ -83,7 +83,8 @@ class Node(_ByIdentity, gs.Node):
     def __init__(self, proto: NodeProto, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         # A custom operator gets a qualified name, so that no rule takes it for a standard one.
         op = proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}::{proto.op_type}"
-        super().__init__(op, proto.name, {}, [*inputs], [*outputs])
+        name = proto.name if isinstance(proto.name, str) else ""  # bytes, if it is not UTF-8
+        super().__init__(op, name, {}, [*inputs], [*outputs])
         self.proto = proto
         self.arity = len(proto.input)
 

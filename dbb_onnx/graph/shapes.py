@@ -8,6 +8,8 @@ from functools import reduce
 from operator import mul
 from typing import Any
 
+import numpy as np
+
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra.size import Dim, Shape, Size, guess, is_static, unknown, volume
 from dbb_onnx.errors import Refusal
@@ -59,7 +61,15 @@ def _windowed(node: Node) -> Shape:
         channels = node.inputs[1].fact.dims[0]
     elif node.op == "ConvTranspose":
         channels = node.inputs[1].fact.dims[1] * node.attributes.get("group", 1)
-    return (batch, channels, *windows.outputs(read_window(node), tuple(lengths)))
+    window = read_window(node)
+    sizes = windows.outputs(window, tuple(lengths))
+    if (
+        node.op != "Conv"
+        and node.attributes.get("auto_pad", "").startswith("SAME")
+        and any(a.dilation > 1 for a in window)
+    ):
+        sizes = tuple(unknown(guess(size)) for size in sizes)  # onnxruntime leaves the dilation out of the padding
+    return (batch, channels, *sizes)
 
 
 def _pad(node: Node) -> Shape:
@@ -114,6 +124,11 @@ def _reshape(node: Node) -> Shape:
     return tuple(target)
 
 
+def _transpose(node: Node) -> Shape:
+    dims = node.inputs[0].fact.dims
+    return tuple(dims[axis] for axis in node.attributes.get("perm") or reversed(range(len(dims))))
+
+
 def _flatten(node: Node) -> Shape:
     dims, axis = node.inputs[0].fact.dims, node.attributes.get("axis", 1)
     return tuple(reduce(mul, part, 1) for part in (dims[:axis], dims[axis:]))
@@ -145,18 +160,26 @@ def _range(node: Node) -> Shape:
 
 
 def _resize(node: Node) -> Shape:
-    dims = node.inputs[0].fact.dims
-    if node.attributes.keys() & {"axes"} or node.attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise Refusal("left to ONNX")
-    if sizes := node.operand(3):
-        return tuple(_target(sizes))
-    if node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize" or is_static(dims):
-        raise Refusal("left to ONNX")
-    scales = node.attributes.get("scales") or _values(node.operands[-1:])[0] or ()
-    return tuple(
-        dim * int(scale) if scale == int(scale) else unknown(int(guess(dim) * scale))
-        for dim, scale in zip(dims, scales, strict=True)
-    )
+    dims, attributes = list(node.inputs[0].fact.dims), node.attributes
+    axes, sizes = attributes.get("axes", range(len(dims))), node.operand(3)
+    if sizes and attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+        resized = _target(sizes)
+    elif sizes or attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        resized = [unknown(guess(dims[axis])) for axis in axes]
+    else:
+        scales = attributes.get("scales") or _values([node.operand(2) or node.inputs[1]])[0]
+        resized = [_scaled(dims[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
+    for axis, size in zip(axes, resized, strict=True):
+        dims[axis] = size
+    return tuple(dims)
+
+
+def _scaled(dim: Dim, scale: float) -> Dim:
+    if scale == int(scale):
+        return dim * int(scale)
+    # onnxruntime multiplies in float32 and ONNX in float64, so 10 times 0.7 is 7 for one and 6 for the other.
+    size = int(np.float32(guess(dim)) * np.float32(scale))
+    return size if isinstance(dim, int) and size == int(dim * scale) else unknown(size)
 
 
 SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
@@ -174,6 +197,7 @@ SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
     "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,
+    "Transpose": _transpose,
     "Tile": lambda node: tuple(a * b for a, b in zip(node.inputs[0].fact.dims, _target(node.inputs[1]), strict=True)),
     # These two take their element type from elsewhere than their first operand.
     "ConstantOfShape": lambda node: tuple(_target(node.inputs[0])),

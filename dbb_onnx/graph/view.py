@@ -5,16 +5,16 @@ The protos that it was read from are never changed.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import unknown
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph import protos
-from dbb_onnx.graph.facts import REALS, Fact, declared, input_fact, same_rank
+from dbb_onnx.graph import hints, protos
+from dbb_onnx.graph.facts import Fact, hinted_fact, input_fact
 from dbb_onnx.graph.nodes import Call, Node, Tensor
 from dbb_onnx.graph.scope import ModelScope
 
@@ -55,8 +55,8 @@ class Graph:
     def _read_inputs(self) -> None:
         scope, overridable = self.scope, set(self.scope.trainable)
         for value in self.proto.input:
-            given = None if self.outer else scope.input_shapes.get(value.name)
-            self._define(value.name).fact = input_fact(value.type, given)
+            given = scope.input_shapes.get(value.name)
+            self._define(value.name).fact = hinted_fact(value.type) if self.outer else input_fact(value.type, given)
             # Up to IR 3 every initializer is listed as an input, and is a constant all the same.
             if scope.model.ir_version > 3 or self.outer:
                 overridable.add(value.name)
@@ -105,26 +105,21 @@ class Graph:
         return Node(proto, inputs, [self._define(name) for name in proto.output] if outputs is None else outputs)
 
     def infer_all(self) -> None:
-        """A Conv tells the rank and channels of an input that nothing else does; then infer again with that."""
-        told: dict[Tensor, Fact] = {}
-        for _ in range(2):
-            for node in self.nodes:
-                if node.op == "Conv" and node.arity > 1 and (fact := _conv_input(node)):
-                    node.inputs[0].fact = told[node.inputs[0]] = fact
-                self._infer(node)
-                for tensor in node.outputs if told else ():
-                    if tensor in told and (tensor.fact.shape is None or not isinstance(tensor.fact.shape[1], int)):
-                        tensor.fact = told[tensor]
-            if not told:
-                break
+        hints.infer_with_hints(self.nodes, self.tensors.values(), self._infer)
+
+    @cached_property
+    def inner_names(self) -> set[str]:
+        """Names in subgraphs. This graph may reuse them further down, so their definitions here must not move up."""
+        bodies = [body for node in self.nodes if node.has_bodies for body in protos.bodies(node.proto)]
+        inner = [graph for body in bodies for graph in protos.scopes(body) if isinstance(graph, GraphProto)]
+        return set().union(*map(protos.defined_names, inner))
 
     def _infer(self, node: Node) -> None:
         from_data = node.op != "Shape" and any(tensor.is_data for tensor in node.inputs)
         for tensor, fact in zip(node.outputs, self.scope.inference.outputs(node), strict=False):
             if fact.shape is None and tensor.name in self._declarations:
-                # The declared type and rank stay true when sizes go stale.
-                dtype, dims = declared(self._declarations[tensor.name])
-                fact = Fact(fact.dtype or dtype, tuple(unknown() for _ in dims) if dims else None)
+                hinted = hinted_fact(self._declarations[tensor.name])
+                fact = Fact(fact.dtype or hinted.dtype, hinted.shape or None)
             tensor.fact, tensor.from_data = fact, from_data
 
     def apply(self, rewrites: Iterable[Rewrite]) -> None:
@@ -269,14 +264,3 @@ def _in_order(nodes: Sequence[NodeProto]) -> list[tuple[NodeProto, list[str]]]:
     except CycleError as error:
         name = nodes[error.args[1][0]].output[0]
         raise InputError(f"The graph has a cycle through '{name}'; export the model again.") from None
-
-
-def _conv_input(node: Node) -> Fact | None:
-    """What a Conv's weight adds to the facts of its input, if anything."""
-    data, weight = node.inputs[0].fact, node.inputs[1].fact
-    if not weight.shape or len(weight.shape) < 3 or not isinstance(weight.shape[1], int) or weight.dtype not in REALS:
-        return None
-    if data.shape is not None and (len(data.shape) != len(weight.shape) or isinstance(data.shape[1], int)):
-        return None
-    shape = data.shape or (unknown(1), *(unknown() for _ in weight.shape[1:]))
-    return same_rank(Fact(weight.dtype, shape), 1, weight.shape[1] * node.attributes.get("group", 1))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dbb_onnx.algebra.size import Dim, Shape, Size, is_static
-from dbb_onnx.algebra.window import Axis, Window
+from dbb_onnx.algebra.size import Dim, Shape, Size, guess, is_static
+from dbb_onnx.algebra.window import Axis, Mode, Verbatim, Window
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node
 
@@ -37,7 +37,8 @@ def read_window(node: Node, honour_ceil_mode: bool = True, lengths: Shape = ()) 
 
 
 def _same(window: Sequence[Axis], lengths: Shape, upper: bool) -> Window:
-    if any(axis.stride > 1 and isinstance(length, Size) for axis, length in zip(window, lengths, strict=True)):
+    symbolic = [axis for axis, length in zip(window, lengths, strict=True) if isinstance(length, Size)]
+    if any(axis.stride > 1 + (axis.taps == 1) for axis in symbolic):  # one tap at stride 2 is never padded
         mode = "SAME_UPPER" if upper else "SAME_LOWER"
         return tuple(a._replace(start=-((a.span - 1) // 2), extra=a.stride - 1, mode=mode) for a in window)  # type: ignore[arg-type]
     return tuple(_same_axis(axis, length, upper) for axis, length in zip(window, lengths, strict=True))
@@ -50,3 +51,11 @@ def _same_axis(axis: Axis, length: Dim, upper: bool) -> Axis:
     total = max(total, 0)
     before = total // 2 if upper else total - total // 2
     return Axis.padded(before, total - before, axis.taps, axis.dilation, axis.stride)
+
+
+def verbatim_window(node: Node) -> Window:
+    """For a Conv or ConvTranspose whose window `read_window` refuses to place."""
+    attributes = tuple(attribute.SerializeToString() for attribute in node.proto.attribute if attribute.name != "group")
+    mode: Mode = "SAME_UPPER" if node.op == "Conv" else "transposed"
+    sizes = zip(node.inputs[1].fact.dims[2:], node.outputs[0].fact.dims[2:], strict=True)
+    return tuple(Axis(taps=guess(taps), mode=mode, verbatim=Verbatim(attributes, length)) for taps, length in sizes)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from onnx import AttributeProto, helper
 
 from dbb_onnx.algebra import kernel
 from dbb_onnx.algebra.form import Form
@@ -62,7 +63,7 @@ class _Emitter:
             case "scale":
                 return self._scale(inputs[0], weight.ravel(), bias, step.layout)
             case "matmul":
-                return self._matmul(inputs[0], weight, bias)
+                return self._matmul(inputs[0], weight, bias, is_turned=step.inputs[0].layout != step.layout)
             case "border":
                 return self._border(term, weight)
         return self._conv(inputs[0], term, weight, bias)
@@ -81,15 +82,19 @@ class _Emitter:
         names = [build.weight("scale", scale, is_kernel=True), *(build.weight(*part) for part in rest.items())]
         return build.node("BatchNormalization", data, *names, epsilon=0.0)
 
-    def _matmul(self, data: str, weight: Array, bias: Array | None) -> str:
+    def _matmul(self, data: str, weight: Array, bias: Array | None, is_turned: bool) -> str:
         build = self.build
         matrix = kernel.rounded(weight.reshape(weight.shape[:2]), build.tensor.fact.numpy_type)
-        if bias is None and not (weight.ndim == 2 and any(node.op == "Gemm" for node in build.replaced)):
+        if (
+            bias is None
+            and not is_turned
+            and not (weight.ndim == 2 and any(node.op == "Gemm" for node in build.replaced))
+        ):
             return build.node("MatMul", data, build.constant("weight", matrix.T))
         if bias is None and build.opset < 11:  # where a Gemm must have one
             bias = np.zeros(len(matrix))
         biases = [] if bias is None else [build.weight("bias", bias)]
-        return build.node("Gemm", data, build.constant("weight", matrix), *biases, transB=1)
+        return build.node("Gemm", data, build.constant("weight", matrix), *biases, transA=is_turned or None, transB=1)
 
     def _conv(self, data: str, term: Term, weight: Array, bias: Array | None) -> str:
         build, window, groups = self.build, term.filter.window, term.filter.wiring.groups
@@ -133,6 +138,9 @@ def _along_channels(vector: Array, layout: Layout) -> Array:
 
 
 def _attributes(window: Window) -> dict[str, Any]:
+    if window[0].verbatim:
+        protos = map(AttributeProto.FromString, window[0].verbatim.attributes)
+        return {proto.name: helper.get_attribute_value(proto) for proto in protos}
     attributes: dict[str, Any] = {
         "kernel_shape": [axis.taps for axis in window],
         "strides": [axis.stride for axis in window],

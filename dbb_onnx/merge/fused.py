@@ -4,7 +4,9 @@ Folding one of their constants into a Conv would save a node and hide the patter
 """
 
 import math
+from contextlib import suppress
 
+from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.view import Graph
 
@@ -28,7 +30,10 @@ def fused_nodes(graph: Graph) -> set[Node]:
 
 
 def scalar(tensor: Tensor) -> float | None:
-    return float(tensor.value().item()) if tensor.fact.constant and tensor.fact.elements == 1 else None
+    with suppress(Refusal):
+        if tensor.fact.constant and tensor.fact.elements == 1:
+            return float(tensor.value().item())
+    return None
 
 
 def _gate(product: Node, order: dict[Node, int]) -> list[Node]:

@@ -6,7 +6,7 @@ make them free: 1x1 then average is nine times the work, until it is added into 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from itertools import product
 from math import inf
 from operator import itemgetter
@@ -75,14 +75,13 @@ class Planner:
         return Recipe(sources, Price(cost.term(term), nodes=1, filters=1))
 
     def _options(self, tensor: Tensor) -> list[Option]:
-        first, *others = inputs = self.links.links[tensor].inputs
+        first, *others = self.links.links[tensor].inputs
         options = self._seen_by(tensor, first)
         if not others:
-            return self._shortlist(tensor, [(option,) for option in options], ())
-        for done, operand in enumerate(others, 2):
-            options = options and self._shortlist(
-                tensor, list(product(options, self._seen_by(tensor, operand))), tuple(inputs[done:])
-            )
+            return self._shortlist(tensor, [(option,) for option in options], is_last=True)
+        for done, operand in enumerate(others, 1):
+            pairs = product(options, self._seen_by(tensor, operand))
+            options = self._shortlist(tensor, pairs, is_last=done == len(others))
         return options
 
     def _seen_by(self, reader: Tensor, tensor: Tensor) -> list[Option]:
@@ -97,25 +96,30 @@ class Planner:
             ]
         return options
 
-    def _shortlist(
-        self, tensor: Tensor, combinations: list[tuple[Option, ...]], waiting: tuple[Tensor, ...]
-    ) -> list[Option]:
-        """Apply the tensor's link to each combination. `waiting` are the link's inputs that are still to come."""
+    def _shortlist(self, tensor: Tensor, combinations: Iterable[tuple[Option, ...]], is_last: bool) -> list[Option]:
+        """Apply the tensor's link to each combination. Unless `is_last`, more of its inputs are still to come."""
         by_sources: dict[frozenset[Tensor], Option] = {}
         for parts in combinations:
-            if option := self._combine(tensor, parts):
+            if option := self._combine(tensor, parts, is_last):
                 key = frozenset(option.sources)
                 if key not in by_sources or option.price < by_sources[key].price:
                     by_sources[key] = option
         options = list(by_sources.values())
         if len(options) > 2 * KEPT_OPTIONS:
-            options.sort(key=lambda o: self.ledger.weigh(tensor, Recipe(o.sources + waiting, o.price)))
+            options.sort(key=self._rough_cost)
             options[KEPT_OPTIONS:] = sorted(options[KEPT_OPTIONS:], key=lambda o: len(o.sources))[:KEPT_OPTIONS]
         return options
 
-    def _combine(self, tensor: Tensor, parts: tuple[Option, ...]) -> Option | None:
+    def _rough_cost(self, option: Option) -> float:
+        """With a share of each source's own cost."""
+        recipes, uses = self.ledger.recipes, self.ledger.uses
+        return option.price.cost + sum(recipes[s].price.cost / max(1, uses[s]) for s in option.sources if s in recipes)
+
+    def _combine(self, tensor: Tensor, parts: tuple[Option, ...], is_last: bool) -> Option | None:
         try:
             form = self._apply(tensor, [part.form for part in parts])
+            for affine in self.links.links[tensor].afterwards if is_last else ():
+                form = affine.on(form)
         except Refusal as refusal:
             if tensor.producer and any(part.parts for part in parts):
                 self.links.refusals.setdefault(tensor.producer, refusal)

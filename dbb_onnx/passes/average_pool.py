@@ -17,6 +17,8 @@ def average_pool(node: Node, output: Tensor) -> Link | None:
     window, lengths = read_window(node, honour_ceil_mode=False), node.inputs[0].fact.dims[2:]
     if windows.outputs(window, lengths) != output.fact.dims[2:]:
         raise Refusal("ceil_mode can add a last window that averages fewer pixels")
+    if any(axis.dilation > 1 for axis in window) and node.attributes.get("auto_pad", "").startswith("SAME"):
+        raise Refusal("runtimes differ on SAME padding with dilation")
     padded = any(any(axis.overhangs(length)) for axis, length in zip(window, lengths, strict=True))
     if padded and not node.attributes.get("count_include_pad"):
         raise Refusal("it averages fewer pixels along the border, which no kernel can do")

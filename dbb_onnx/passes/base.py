@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.kernel import epsilon
 from dbb_onnx.algebra.term import Layout, Source
@@ -26,6 +27,7 @@ class Link:
     perm: Sequence[int] | None = None  # how it reorders the axes, if it does
     sweeps: int | None = 1  # its cost, in passes over the output; None if it costs what its convolution does
     nodes: Sequence[Node] = ()  # the nodes that it stands for, if more than one
+    afterwards: Sequence[Affine] = ()  # applied once all the inputs are in
 
 
 # Given a node and one of its outputs. None if the rule does not concern them; `Refusal` for a near miss.
@@ -47,6 +49,8 @@ class Pass:
 
 def source_form(tensor: Tensor, layout: Layout) -> Form:
     """A tensor in terms of itself."""
+    if len(layout) != len(tensor.fact.dims):
+        raise Refusal("it has another rank")
     batch, channels, *lengths = (tensor.fact.dims[axis] for axis in layout)
     if not isinstance(channels, int) or not channels:
         raise Refusal("its number of channels is unknown")

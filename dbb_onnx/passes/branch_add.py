@@ -2,15 +2,21 @@
 
 import numpy as np
 
+from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra.kernel import widened
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.passes.base import Link, Pass
 
 
 def branches(node: Node, output: Tensor) -> Link | None:
-    if node.arity < 2 or any(tensor.fact.constant for tensor in node.operands):
+    data = [tensor for tensor in node.operands if tensor.fact.constant is None]
+    if len(data) < 2:
         return None
-    return Link(node.operands, _minus if node.op == "Sub" else Form.plus, sweeps=node.arity - 1)
+    affines = [Affine.of(None, widened(tensor.value())) for tensor in node.operands if tensor.fact.constant]
+    if node.op == "Mean":
+        affines.append(Affine.of(np.array(1 / node.arity), None))
+    return Link(data, _minus if node.op == "Sub" else Form.plus, sweeps=node.arity - 1, afterwards=affines)
 
 
 def _minus(left: Form, right: Form) -> Form:
@@ -19,6 +25,6 @@ def _minus(left: Form, right: Form) -> Form:
 
 PASS = Pass(
     "branch-add",
-    "Add the kernels of branches that meet in Add, Sub or Sum (transform II)",
-    rules=dict.fromkeys(("Add", "Sub", "Sum"), branches),
+    "Add the kernels of branches that meet in Add, Sub, Sum or Mean (transform II)",
+    rules=dict.fromkeys(("Add", "Sub", "Sum", "Mean"), branches),
 )

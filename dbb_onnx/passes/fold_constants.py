@@ -17,11 +17,8 @@ def fold_constants(graph: Graph) -> int:
         if needed.isdisjoint(node.outputs):
             continue
         tensor = node.outputs[0]
-        if (
-            node in released
-            and not tensor.protected
-            and (tensor.fact.elements <= SMALL or _bytes(tensor) <= released[node])
-        ):
+        is_movable = node in released and not tensor.protected and tensor.name not in graph.inner_names
+        if is_movable and (tensor.fact.elements <= SMALL or _bytes(tensor) <= released[node]):
             with suppress(Refusal):
                 rewrites.append(Rewrite(tensor, [node], constants={tensor.name: tensor.value()}))
                 continue
@@ -38,7 +35,7 @@ def _released_bytes(graph: Graph) -> dict[Node, int]:
     """For each node that computes a constant, the stored bytes that only it needs."""
     released: dict[Node, int] = {}
     for node in graph.nodes:
-        if node.op != "Constant" and node.outputs and node.outputs[0].fact.constant and not node.in_call:
+        if node.op != "Constant" and len(node.outputs) == 1 and node.outputs[0].fact.constant and not node.in_call:
             private = [t for t in node.inputs if t.fact.constant and len(t.readers) == 1 and not t.protected]
             released[node] = sum(released[t.producer] if t.producer in released else _stored(t) for t in private)
     return released

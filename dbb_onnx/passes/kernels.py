@@ -19,13 +19,17 @@ from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.constants import MALFORMED
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.windows import read_window
+from dbb_onnx.graph.windows import read_window, verbatim_window
 from dbb_onnx.passes.base import Link, Pass, Rule, source_form
 
 
 def conv(node: Node, output: Tensor) -> Link | None:
     weight, (rows, columns, *_) = _weight(node.inputs[1])
-    groups, window = node.attributes.get("group", 1), read_window(node)
+    groups = node.attributes.get("group", 1)
+    try:
+        window = read_window(node)
+    except Refusal:
+        window = verbatim_window(node)
     if groups < 1 or rows % groups:
         raise Refusal("its groups do not divide its weight")
     reads, writes = columns * groups, rows
@@ -48,7 +52,7 @@ def conv(node: Node, output: Tensor) -> Link | None:
 def matrix_product(node: Node, output: Tensor) -> Link | None:
     """A 1x1 Conv on a tensor whose channels come last."""
     attributes, rank = node.attributes, len(node.inputs[0].fact.dims)
-    if node.inputs[1].fact.constant is None or attributes.get("transA") or rank < 2:
+    if node.inputs[1].fact.constant is None or rank < 2:
         return None
     stored, shape = _weight(node.inputs[1])
     if len(shape) != 2:
@@ -60,14 +64,14 @@ def matrix_product(node: Node, output: Tensor) -> Link | None:
         return rows.reshape(writes, reads, *(1,) * (rank - 2))
 
     part = Filter(Kind.MATRIX, Wiring(range(reads), range(writes)), (POINT,) * (rank - 2), Lazy(as_kernel, stored))
-    given = node.operand(2)
+    given, perm = node.operand(2), (1, 0) if attributes.get("transA") else None
     bias = None if given is None else np.multiply(attributes.get("beta", 1.0), kernel.widened(given.value()))
 
     def apply(form: Form) -> Form:
-        form = form.through(part)
+        form = (form.transposed(perm) if perm else form).through(part)
         return form if bias is None else form.shifted(Lazy.of(form.per_channel(bias)))
 
-    return Link(node.inputs[:1], apply, channels_last(rank), sweeps=None)
+    return Link(node.inputs[:1], apply, channels_last(rank), perm, sweeps=None)
 
 
 def _weight(tensor: Tensor) -> tuple[Lazy[Array], tuple[int, ...]]:
@@ -84,7 +88,8 @@ def filter_link(node: Node | None) -> Link | None:
     """Of a node that is a Conv or a matrix product with constant real weights."""
     if node and node.op in FILTER_RULES and node.outputs[0].fact.dtype in REALS and node.inputs[0].is_data:
         with suppress(Refusal, *MALFORMED):
-            return FILTER_RULES[node.op](node, node.outputs[0])
+            link = FILTER_RULES[node.op](node, node.outputs[0])
+            return None if link and link.perm else link
     return None
 
 

@@ -1,5 +1,7 @@
 """Remove nodes that pass their input on unchanged, such as a Cast to the same type or Dropout outside training."""
 
+from dbb_onnx.algebra.size import Shape
+from dbb_onnx.graph.constants import is_random
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.shapes import RESHAPES
 from dbb_onnx.graph.view import Graph
@@ -24,12 +26,12 @@ def _unchanged(node: Node) -> Tensor | None:
 
 
 def _passes_on(node: Node) -> bool:
+    if node.op == "CastLike":
+        return node.inputs[0].fact.dtype == node.inputs[1].fact.dtype != 0
     if node.op == "Cast":
         return bool(node.inputs[0].fact.dtype == node.attributes.get("to"))
     if node.op == "Dropout":
-        training = node.operand(2)
-        is_off = training is None or (training.fact.constant is not None and not training.value().any())
-        return is_off and not any(mask.is_needed for mask in node.outputs[1:])
+        return not is_random(node) and not any(mask.is_needed for mask in node.outputs[1:])
     return node.op == "Identity" or (node.op in ("Concat", "Sum") and node.arity == 1)
 
 
@@ -39,27 +41,31 @@ def identity(node: Node, output: Tensor) -> Link | None:
 
 def remove_identities(graph: Graph) -> int:
     unread = []
+    views: dict[tuple[Tensor, Shape | None], Tensor] = {}
     for node in graph.nodes:
-        if node.in_call or not node.inputs or not (source := _unchanged(node)):
+        if node.in_call or not node.inputs or not node.outputs:
             continue
-        result = node.outputs[0]
+        source, result = _unchanged(node), node.outputs[0]
+        if not source and node.op in RESHAPES and result.fact.shape:  # the same Reshape twice
+            source = views.setdefault((node.inputs[0], result.fact.shape), result)
+        if source is None or source is result:
+            continue
         if not result.protected and result.readers and _can_rename(result):
             graph.reroute(result, source)
             unread.append(result)
-        elif (
-            result.protected
-            and not source.protected
-            and _can_rename(source)
-            and source.is_data
-            and source.producer
-            and not source.producer.in_call
-        ):
+        elif result.protected and _can_give_up_name(source) and result.name not in graph.inner_names:
             # The name of the result has to stay, so the node before takes it over.
             graph.swap_producers(source, result)
             graph.reroute(source, result)
             unread.append(source)
+            views.clear()
     graph.prune(unread)
     return len(unread)
+
+
+def _can_give_up_name(tensor: Tensor) -> bool:
+    is_free = tensor.is_data and not tensor.protected and _can_rename(tensor)
+    return is_free and tensor.producer is not None and not tensor.producer.in_call
 
 
 def _can_rename(tensor: Tensor) -> bool:
@@ -70,6 +76,6 @@ def _can_rename(tensor: Tensor) -> bool:
 PASS = Pass(
     "remove-identity",
     "Remove nodes that change nothing",
-    rules=dict.fromkeys(("Identity", "Cast", "Dropout", "Reshape", "Expand", "Concat", "Sum"), identity),
+    rules=dict.fromkeys(("Identity", "Cast", "CastLike", "Dropout", "Reshape", "Expand", "Concat", "Sum"), identity),
     tidy=remove_identities,
 )

@@ -6,7 +6,7 @@ distinct markers, and the result must be those markers inside a ring.
 
 from collections.abc import Iterator
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,12 @@ from dbb_onnx.graph.numpy_ops import END, NUMPY_OPS, slices
 from dbb_onnx.passes.base import Link, Pass
 from dbb_onnx.passes.padding import surround
 
-FILLERS = frozenset({"ScatterND", "Where", "Concat"})
+FILLERS = frozenset({"ScatterND", "Where", "Concat", "Add"})
 MOVERS = FILLERS | {"Pad", "Transpose", "Slice", "Reshape", "Expand", "Identity", "Squeeze", "Unsqueeze", "Cast"}
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
-# With no product or quotient among them, positions stay a fixed distance from an edge.
+# With no quotient among them, and products only of fill values, positions stay a fixed distance from an edge.
 HELPERS = (
-    MOVERS | COMPARISONS | {"Shape", "Gather", "Range", "Add", "Sub", "And", "Or", "Not", "ConstantOfShape", "Tile"}
+    MOVERS | COMPARISONS | {"Shape", "Gather", "Range", "Mul", "Sub", "And", "Or", "Not", "ConstantOfShape", "Tile"}
 )
 MARKER = 2.0**200  # beyond any float32, so that no constant is taken for a marker
 LONGEST_PATH = 64
@@ -56,6 +56,8 @@ def _starts(end: Tensor) -> list[Tensor]:
     path, first_growing, filled = [end], 0, False
     while len(path) < LONGEST_PATH and (node := path[-1].producer) and node.op in MOVERS:
         data = [tensor for tensor in node.operands if tensor.is_data]
+        if node.op == "Add" and any(sum(dim != 1 for dim in t.fact.shape or ()) < 2 for t in node.inputs):
+            break  # a plain shift, which the algebra takes
         if len(data) != 1 or data[0].fact.dtype != end.fact.dtype:
             break
         filled |= node.op in FILLERS
@@ -145,6 +147,8 @@ class _Run:
         """The integers at which the run could change its ways as a size grows. Any other misfit is an error."""
         decisive: dict[Tensor, None] = {}
         for node in reversed(self.nodes):
+            if node.op == "Mul" and (node.outputs[0].fact.dtype not in REALS or node.outputs[0] in decisive):
+                raise Refusal("its positions are not a fixed distance from an edge")
             if node.op == "Slice":
                 if not self._slices_only_fixed_axes(node):
                     decisive |= dict.fromkeys(node.operands[1:3] + node.operands[4:])
@@ -185,7 +189,13 @@ class _Run:
         try:
             for node in self.nodes:
                 op = "Identity" if node.op == "Cast" and node.inputs[0].is_data else node.op
-                operands = [values.get(tensor) for tensor in node.operands]
+                operands: list[Any] = [values.get(tensor) for tensor in node.operands]
+                if (
+                    op == "Add"
+                    and node.outputs[0].is_data
+                    and (np.logical_and(*operands) & (np.add(*operands) >= MARKER)).any()
+                ):
+                    raise Refusal("it adds to the inside as well")  # which a marker would swallow
                 values[node.outputs[0]] = np.asarray(
                     NUMPY_OPS[op](*operands, **(node.attributes if op == node.op else {}))
                 )

@@ -2,6 +2,7 @@
 
 from dbb_onnx.algebra.size import guess, volume
 from dbb_onnx.graph.builder import FILTER_OPS
+from dbb_onnx.graph.constants import is_random
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.view import Graph
@@ -12,6 +13,7 @@ def count(graph: Graph, counts: Counts) -> None:
     """Add this graph, without its subgraphs, to `counts`."""
     counts.nodes += len(graph.nodes)
     counts.operators.update(node.op for node in graph.nodes)
+    counts.random.update(node.op for node in graph.nodes if is_random(node))
     stored = [tensor for tensor in graph.tensors.values() if tensor.stored is not None]
     for fact in {tensor.fact for tensor in graph.tensors.values() if tensor.stored is None}:
         counts.types.add(fact.dtype)

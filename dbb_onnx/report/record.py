@@ -14,6 +14,7 @@ class Counts:
     multiply_adds: int = 0  # of Convs and matrix products, at the size analysed
     operators: set[str] = field(default_factory=set)
     kernels: set[str] = field(default_factory=set)  # such as "3x3"
+    random: set[str] = field(default_factory=set)  # the operators that draw random numbers
     types: set[int] = field(default_factory=set)  # of all tensors, as `onnx.TensorProto` numbers them
     largest_tensor: int = 0  # elements, of those that are fed or computed
 
