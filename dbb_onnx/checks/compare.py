@@ -95,7 +95,7 @@ def _ranges(magnitudes: Array, channel_axis: int | None) -> Array:
     if channel_axis is None and whole >= SMALLEST_MASK:
         masked = magnitudes > whole / 10
         if 0 < (rest := magnitudes.max(where=~masked, initial=0)) < whole / 100:
-            return np.where(masked, whole, rest)
+            return np.asarray(np.where(masked, whole, rest))
     # A few values do not tell a channel's range.
     np.maximum(ranges, max(whole * max(FAINTEST_CHANNEL, ranges.size / magnitudes.size), 1e-300), out=ranges)
     return ranges
