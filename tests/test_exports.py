@@ -3,11 +3,11 @@
 import onnx
 import pytest
 import torch
+from assigning_blocks import by_assignment, network
 from helpers import assert_close, ops, optimized, reasons, run
 from torch.nn.functional import pad
 
 from dbb_onnx import optimize
-from models.make_sample import by_assignment, network
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHAPE = (1, 3, 20, 24)

@@ -1,8 +1,6 @@
-"""Write sample_dbb.onnx: a small untrained network of Diverse Branch Blocks. Run `python -m models.make_sample`."""
+"""A small DBB network whose ring can be spelled in any way, as code in the wild does."""
 
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -58,9 +56,3 @@ def network(surround: Surround = by_assignment) -> nn.Module:
         for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
             nn.init.uniform_(tensor, 0.3, 1.2)
     return net.eval()
-
-
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    path = Path(__file__).with_name("sample_dbb.onnx")
-    torch.onnx.export(network(), (torch.zeros(1, 3, 32, 32),), path, input_names=["x"], opset_version=17, dynamo=False)
