@@ -3,14 +3,13 @@
 Run `python -m benchmarks.close_calls`.
 """
 
-import time
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from dbb_onnx import apply_passes, runtime
+from dbb_onnx import apply_passes, bench
 
 LAYERS = 4  # so that the layout changes at each end weigh little
 
@@ -53,7 +52,7 @@ def calls(c: int, side: int) -> list[Call]:
     return [Call(f"{name}, {c} channels", side, *shape) for name, shape in shapes.items()]
 
 
-def stack(branches: list[list[Conv]], side: int) -> ModelProto:
+def stack(branches: list[list[Conv]], side: int, layers: int = LAYERS) -> ModelProto:
     nodes, weights, random = [], [], np.random.default_rng(0)
 
     def add(op: str, *inputs: str, **attributes: object) -> str:
@@ -69,7 +68,7 @@ def stack(branches: list[list[Conv]], side: int) -> ModelProto:
         return data
 
     data = "x"
-    for _ in range(LAYERS):
+    for _ in range(layers):
         ends = [branch(data, convs) for convs in branches]
         data = add("Relu", add("Add", *ends) if len(ends) > 1 else ends[0])
     shape = [1, branches[0][0].reads, side, side]
@@ -78,26 +77,12 @@ def stack(branches: list[list[Conv]], side: int) -> ModelProto:
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
 
-def latencies(models: list[ModelProto]) -> list[float]:
-    ort = runtime.onnxruntime()
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    sessions = [ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]) for model in models]
-    feed = {"x": np.ones(sessions[0].get_inputs()[0].shape, np.float32)}
-    times = np.empty((40, len(models)))
-    for turn, index in np.ndindex(times.shape):
-        start = time.perf_counter()
-        sessions[index].run(None, feed)
-        times[turn, index] = time.perf_counter() - start
-    return list(np.median(times, 0))
-
-
 def main() -> None:
     losses = []
     for call in (call for size in ((8, 56), (16, 56), (32, 56), (64, 28), (256, 14)) for call in calls(*size)):
         apart, merged = stack(call.branches, call.side), stack([[call.merged]], call.side)
         merges = len(apply_passes(apart).graph.node) == len(merged.graph.node)
-        before, after = latencies([apart, merged])
+        before, after = (each.median for each in bench(apart, merged, threads=1, seconds=0.4))
         losses.append((merges, (after if merges else before) / min(before, after)))
         verdict = "  <- the slower choice" if losses[-1][1] > 1.03 else ""
         print(f"{call.name:48} merged takes {after / before:5.2f}x  {'merges' if merges else 'stays'}{verdict}")

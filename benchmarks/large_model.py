@@ -1,8 +1,5 @@
 """Optimize a generated model of 3 GB and print the peak memory. Run `python -m benchmarks.large_model` on Linux."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from benchmarks.processes import OPTIMIZE, usage
 from dbb_onnx.graph.storage import point_to
 
 WIDTH, LAYERS = 4096, 48
@@ -43,9 +41,7 @@ def main() -> None:
         source, output = Path(folder, "in.onnx"), Path(folder, "out.onnx")
         generate(source)
         for option in ("--no-verify", "--strict"):
-            process = subprocess.Popen([sys.executable, "-m", "dbb_onnx", "optimize", source, output, option])
-            _, status, usage = os.wait4(process.pid, 0)
-            print(f"{option}: exit status {status >> 8}, peak resident memory {usage.ru_maxrss >> 10} MiB\n")
+            print(f"{option}: {usage([*OPTIMIZE, source, output, option])}")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,33 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Report", "Result", "Verification", "VerificationError", "apply_passes", "optimize", "verify"]
+__all__ = [
+    "InputError",
+    "Report",
+    "Result",
+    "Verification",
+    "VerificationError",
+    "apply_passes",
+    "bench",
+    "optimize",
+    "verify",
+]
 
 # Set on import, so that it is in place even if the program loads onnxruntime before we do.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from dbb_onnx.api import InputError, Report, Result, Verification, VerificationError, apply_passes, optimize, verify
+    from dbb_onnx.api import (
+        InputError,
+        Report,
+        Result,
+        Verification,
+        VerificationError,
+        apply_passes,
+        bench,
+        optimize,
+        verify,
+    )
 else:
 
     def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from dbb_onnx.checks.feeds import Feed, Inputs, read_inputs
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.whole import Subject, compare_models
-from dbb_onnx.errors import InputError, VerificationError
+from dbb_onnx.errors import InputError, Refusal, VerificationError
 from dbb_onnx.graph import protos
 from dbb_onnx.graph.reading import ModelOrPath, open_model
 from dbb_onnx.graph.scope import InputShapes, ModelScope
@@ -21,9 +21,21 @@ from dbb_onnx.graph.view import Graph
 from dbb_onnx.graph.writing import check_writable, save
 from dbb_onnx.pipeline import Pipeline, select
 from dbb_onnx.report.census import count_all
-from dbb_onnx.report.record import Counts, Report, Verification
+from dbb_onnx.report.record import Counts, Latency, Report, Verification
+from dbb_onnx.runtime import RunError
+from dbb_onnx.timing import Target, latencies, race
 
-__all__ = ["InputError", "Report", "Result", "Verification", "VerificationError", "apply_passes", "optimize", "verify"]
+__all__ = [
+    "InputError",
+    "Report",
+    "Result",
+    "Verification",
+    "VerificationError",
+    "apply_passes",
+    "bench",
+    "optimize",
+    "verify",
+]
 
 T = TypeVar("T")
 log = logging.getLogger("dbb_onnx")
@@ -124,6 +136,25 @@ def verify(
     shapes = _shapes(input_shapes, feed)
     subjects = [_subject(model, storage, shapes if model is opened[0][0] else {}) for model, storage in opened]
     return Verification(compare_models(subjects[0], subjects[1], settings, feed, shapes))
+
+
+def bench(
+    *models: ModelOrPath,
+    provider: str = "cpu",
+    threads: int = 0,
+    input_shapes: InputShapes | None = None,
+    seconds: float = 3.0,
+) -> list[Latency]:
+    """Time models side by side, with onnxruntime's default optimizations. `threads=0` is its default too."""
+    target = Target(provider, threads, input_shapes or {})
+    names = [f"model {index}" if isinstance(model, ModelProto) else str(model) for index, model in enumerate(models, 1)]
+    runners = []
+    for name, model in zip(names, models, strict=True):
+        try:
+            runners.append(target.runner(*open_model(model)))
+        except (RunError, Refusal) as error:
+            raise InputError(f"'{name}' does not run: {error}; --input-shape may help.") from error
+    return latencies(names, race(runners, seconds))
 
 
 def _subject(model: ModelProto, storage: Storage, shapes: InputShapes) -> Subject:

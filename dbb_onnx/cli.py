@@ -1,7 +1,10 @@
 """The `dbb-onnx` command: parses, calls the API and prints."""
 
 import gc
+import json
 from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -10,7 +13,7 @@ from rich.table import Table
 
 import dbb_onnx
 from dbb_onnx.errors import InputError, VerificationError
-from dbb_onnx.report.terminal import print_report, print_verification, say
+from dbb_onnx.report.terminal import print_latencies, print_report, print_verification, say
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 FAILED_CHECK, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -56,16 +59,22 @@ def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, 
     return shapes
 
 
+_input_shape_option = click.option(
+    "--input-shape",
+    "input_shapes",
+    metavar="NAME=1,3,224,224",
+    multiple=True,
+    callback=_shapes,
+    help="A size to work at; symbolic sizes stay symbolic. Repeatable.",
+)
+_threads_option = click.option(
+    "--threads", type=click.IntRange(0, 1024), default=0, help="Threads to time with. Default: onnxruntime's."
+)
+
+
 def _verification_options(command: Command) -> Command:
     options = [
-        click.option(
-            "--input-shape",
-            "input_shapes",
-            metavar="NAME=1,3,224,224",
-            multiple=True,
-            callback=_shapes,
-            help="A size to work at; symbolic sizes stay symbolic. Repeatable.",
-        ),
+        _input_shape_option,
         click.option("--inputs", metavar="FILE.npz", type=click.Path(), help="Real data to compare on, by input name."),
         click.option(
             "--provider",
@@ -135,6 +144,38 @@ def verify(first: str, second: str, **options: Any) -> None:
     print_verification(Console(), verification)
     if not verification.ok:
         raise VerificationError("Verification failed.")
+
+
+@main.command()
+@click.argument("models", nargs=-1, type=click.Path(readable=False))
+@click.option("--provider", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+@_threads_option
+@_input_shape_option
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=3.0, show_default=True, help="How long to time for.")
+@click.option(
+    "--json", "json_file", metavar="[FILE.json]", is_flag=False, flag_value="-", help="Print JSON, or write it."
+)
+def bench(models: tuple[str, ...], json_file: str | None, **options: Any) -> None:
+    """Time MODELS side by side on onnxruntime, in turns, after a warm-up.
+
+    \b
+    Example:
+      dbb-onnx bench trained.onnx deployed.onnx --threads 1
+    """
+    if json_file not in (None, "-") and not json_file.endswith(".json"):  # the flag came just before a model
+        models, json_file = (json_file, *models), "-"
+    if not models:
+        raise click.UsageError("Give at least one model.")
+    results = dbb_onnx.bench(*models, **options)
+    text = json.dumps({"format": 1, **options, "unit": "ms", "models": list(map(asdict, results))}, indent=2) + "\n"
+    if json_file == "-":
+        click.echo(text, nl=False)
+        return
+    print_latencies(Console(), results)
+    if json_file:
+        from dbb_onnx.graph.writing import write_text
+
+        write_text(Path(json_file), text)
 
 
 @main.command()

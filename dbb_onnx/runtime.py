@@ -1,10 +1,10 @@
-"""onnxruntime sessions that run a model exactly as it is written, on exactly the provider asked for."""
+"""onnxruntime sessions, on exactly the provider asked for."""
 
 import ctypes
 import io
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -45,7 +45,10 @@ def _as_run_error() -> Iterator[None]:
 
 
 class Session:
-    """Graph optimizations are off, or a comparison would be of onnxruntime's rewrites and not of ours."""
+    """Runs a model as it is written, or a comparison would be of onnxruntime's rewrites and not of ours.
+
+    With `as_deployed` it has onnxruntime's defaults instead, for timing.
+    """
 
     def __init__(
         self,
@@ -55,21 +58,23 @@ class Session:
         data_folder: Path | None = None,
         custom_ops: Sequence[str] = (),
         threads: int = 0,
+        as_deployed: bool = False,
     ) -> None:
         ort = onnxruntime()
         options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
         options.intra_op_num_threads = threads
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy mapped weights
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next session
+        if not as_deployed:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy mapped weights
         if data_folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
-        settings = {}
+        self._provider, settings = provider, {}
         if provider == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-            settings = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+            settings = {} if as_deployed else {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
         with _as_run_error():
             for library in custom_ops:
                 options.register_custom_ops_library(library)
@@ -89,6 +94,25 @@ class Session:
         with _as_run_error():
             values = self._session.run(None, {name: np.asarray(array, order="C") for name, array in feeds.items()})
         return {output.name: value for output, value in zip(self._session.get_outputs(), values, strict=True)}
+
+    def repeater(self, feeds: Mapping[str, Array]) -> Callable[[], None]:
+        """A function that runs the model and waits for it. Inputs and outputs stay on the provider's device."""
+        binding, value = self._session.io_binding(), onnxruntime().OrtValue.ortvalue_from_numpy
+        with _as_run_error():
+            values = {name: value(np.asarray(array, order="C"), self._provider, 0) for name, array in feeds.items()}
+            for name in values:
+                binding.bind_ortvalue_input(name, values[name])
+        outputs = [output.name for output in self._session.get_outputs()]
+
+        def run(keep_alive: object = values) -> None:
+            for name in outputs:  # afresh, as a bound result would fix its shape
+                binding.bind_output(name, self._provider)
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+
+        with _as_run_error():
+            run()
+        return run
 
 
 def library_problem(library: str) -> str | None:

@@ -1,5 +1,7 @@
+import json
 import subprocess
 import sys
+from functools import partial
 
 import onnx
 import pytest
@@ -7,6 +9,7 @@ from helpers import BLOCK, SAMPLE, assert_same, command, ops, parse
 
 import dbb_onnx
 from dbb_onnx.pipeline import PASSES
+from dbb_onnx.timing import race
 
 
 @pytest.fixture
@@ -106,3 +109,33 @@ def test_names_from_the_model_stay_text(out, tmp_path):
     model.graph.node[0].input[0] = "[bold]\x1b[2J\nname"
     onnx.save(model, tmp_path / "in.onnx")
     assert "[bold]\\x1b[2J\\nname" in command("optimize", tmp_path / "in.onnx", out).stderr
+
+
+@pytest.mark.parametrize("flag_first", [False, True])
+def test_bench_gives_json_and_never_takes_a_model_for_its_file(flag_first, tmp_path):
+    path = saved(BLOCK, tmp_path)
+    options = ["--seconds", "0", "--threads", "1", "--input-shape", "x=2,4,8,8"]
+    result = command("bench", *options, *(["--json", path, path] if flag_first else [path, path, "--json"]))
+    first, second = json.loads(result.stdout)["models"]
+    assert (first["speedup"], second["speedup"]) == (1, first["median"] / second["median"])
+    assert 0 < first["lower_quartile"] <= first["median"] <= first["upper_quartile"]
+    assert onnx.load(path) == parse(BLOCK)
+
+
+def test_bench_prints_a_table_and_names_a_model_that_does_not_run(tmp_path):
+    assert "1.00x" in command("bench", SAMPLE, "--seconds", "0", "--json", tmp_path / "b.json").output
+    assert json.loads((tmp_path / "b.json").read_text())["provider"] == "cpu"
+    result = command("bench", saved("g (float[1] x) => (float[1] y) { y = local.Custom(x) }", tmp_path))
+    assert (result.exit_code, "in.onnx' does not run" in result.stderr) == (2, True)
+
+
+def test_models_are_timed_in_turns():
+    calls = []
+    times = race([partial(calls.append, name) for name in "ab"], seconds=0)
+    assert times.shape == (7, 2)
+    assert all(sorted(calls[index : index + 2]) == ["a", "b"] for index in range(0, len(calls), 2))
+
+
+@pytest.mark.cuda
+def test_bench_on_cuda():
+    assert dbb_onnx.bench(SAMPLE, provider="cuda", seconds=0)[0].median > 0

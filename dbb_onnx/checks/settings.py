@@ -19,6 +19,13 @@ _RTOL: dict[int, float] = {
 }
 
 
+def check_provider(provider: str) -> None:
+    if provider not in runtime.PROVIDERS:
+        raise InputError(f"There is no provider named '{provider}'; choose cpu or cuda.")
+    if provider == "cuda" and (problem := runtime.cuda_problem()):
+        raise InputError(f"CUDA does not work here: {problem}.")
+
+
 class Tolerance(NamedTuple):
     rtol: float
     atol: float
@@ -39,10 +46,7 @@ class Settings:
             if value is not None and not (isfinite(value) and value >= 0):
                 raise InputError(f"{name} must be a finite number that is not negative.")
         for provider in providers:
-            if provider not in runtime.PROVIDERS:
-                raise InputError(f"There is no provider named '{provider}'; choose cpu or cuda.")
-        if "cuda" in providers and (problem := runtime.cuda_problem()):
-            raise InputError(f"CUDA does not work here: {problem}.")
+            check_provider(provider)
         for library in custom_ops:
             if problem := runtime.library_problem(library):
                 raise InputError(f"The operator library '{library}' does not load: {problem}.")

@@ -1,11 +1,8 @@
 """Compare two whole models on the same inputs."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from math import inf
-from os.path import commonpath
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from onnx import ModelProto, TensorProto, helper
@@ -18,9 +15,9 @@ from dbb_onnx.checks.settings import Settings, Tolerance
 from dbb_onnx.checks.stages import stages
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import protos
+from dbb_onnx.graph.loading import loadable
 from dbb_onnx.graph.scope import InputShapes
-from dbb_onnx.graph.storage import Storage, is_external, point_to
-from dbb_onnx.graph.writing import INLINE_BYTES, needs_data_file, save
+from dbb_onnx.graph.storage import Storage
 from dbb_onnx.report.record import Comparison, Counts, Mismatch
 
 Values = dict[str, Any]
@@ -184,8 +181,8 @@ class _Run:
     def _run(self, model: ModelProto, storage: Storage, feeds: Sequence[Feed]) -> list[Values | runtime.RunError]:
         results: list[Values | runtime.RunError] = list(feeds)
         for stage in stages(model, storage):
-            with _loadable(stage, storage) as (loadable, folder):
-                results = self._run_stage(loadable, folder, results)
+            with loadable(stage, storage) as (ready, folder):
+                results = self._run_stage(ready, folder, results)
         names = [value.name for value in model.graph.output]
         return [{name: values[name] for name in names} if isinstance(values, dict) else values for values in results]
 
@@ -206,28 +203,3 @@ class _Run:
             except runtime.RunError as error:
                 results[index] = error
         return results
-
-
-@contextmanager
-def _loadable(model: ModelProto, storage: Storage) -> Iterator[tuple[ModelProto, Path | None]]:
-    """The model in a state that can be serialized, with the folder that holds its data files."""
-    files, is_large = storage.data_files(model), needs_data_file(model)
-    if not (files or is_large):
-        yield model, None
-        return
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    if is_large:
-        with TemporaryDirectory() as folder:
-            save(copy, Path(folder, "model.onnx"), storage, files)
-            yield copy, Path(folder)
-        return
-    # Links are resolved here, where they were checked; onnxruntime refuses those that leave the folder.
-    root = Path(commonpath([path.parent for path in files]))
-    for tensor in filter(is_external, protos.tensors(copy)):
-        path, offset, length = storage.locate(tensor)
-        if length <= INLINE_BYTES:  # shape inference cannot read a data file
-            storage.load(tensor)
-        else:
-            point_to(tensor, path.relative_to(root).as_posix(), offset, length)
-    yield copy, root

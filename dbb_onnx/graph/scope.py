@@ -24,7 +24,7 @@ class ModelScope:
         self.inference = Inference(self.opset, storage)
         self.functions = Functions(model, self.fresh_name)
         self.input_shapes = {name: tuple(shape) for name, shape in (input_shapes or {}).items()}
-        _check_input_shapes(model.graph, self.input_shapes)
+        check_input_shapes(model.graph, self.input_shapes)
 
         graphs = [graph for graph in protos.scopes(model.graph) if isinstance(graph, GraphProto)]
         self._names = set().union(*map(protos.defined_names, graphs))
@@ -52,7 +52,7 @@ class ModelScope:
         return name
 
 
-def _check_input_shapes(graph: GraphProto, shapes: dict[str, tuple[int, ...]]) -> None:
+def check_input_shapes(graph: GraphProto, shapes: InputShapes) -> None:
     inputs = {value.name: value for value in graph.input}
     for name, shape in shapes.items():
         if name not in inputs:

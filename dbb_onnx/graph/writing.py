@@ -36,6 +36,17 @@ def check_writable(path: Path, data_files: set[Path]) -> None:
         probe.unlink()
 
 
+def write_text(path: Path, text: str) -> None:
+    staged = _beside(path)
+    try:
+        with _writing(path):
+            with _durable(staged, like=path) as file:
+                file.write(text.encode(errors="backslashreplace"))
+            staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
 def needs_data_file(model: ModelProto) -> bool:
     inline = sum(
         byte_size(t) for t in protos.tensors(model) if not is_external(t) and t.data_type != TensorProto.STRING

@@ -41,8 +41,7 @@ class RingOfBias(nn.Sequential):
         if isinstance(layer, nn.Conv2d):  # an average gives a constant back as it is
             gains = layer.weight.sum((2, 3)).view(layer.groups, -1, layer.in_channels // layer.groups)
             fill = (gains * fill.view(layer.groups, 1, -1)).sum(2)
-        result = result + fill.to(result.dtype).view(-1, 1, 1)
-        return result
+        return torch.add(result, fill.to(result.dtype).view(-1, 1, 1))
 
 
 class DilatedMean(nn.Module):

@@ -102,6 +102,18 @@ class Verification:
         return f"Verification failed: {problems[0]}{more}." if problems else ""
 
 
+@dataclass(frozen=True)
+class Latency:
+    """Of one model, in milliseconds."""
+
+    model: str
+    median: float
+    lower_quartile: float
+    upper_quartile: float
+    speedup: float  # over the first model
+    runs: int
+
+
 @dataclass
 class Report:
     before: Counts = field(default_factory=Counts)

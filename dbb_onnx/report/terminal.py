@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from dbb_onnx.report.record import Comparison, Report, Verification
+from dbb_onnx.report.record import Comparison, Latency, Report, Verification
 
 MOST_LINES = 5
 
@@ -43,13 +43,20 @@ def _list(console: Console, lines: list[str], style: str) -> None:
         say(console, f"... and {len(lines) - MOST_LINES} more.", style)
 
 
+def _table(label: str, *figures: str) -> Table:
+    return Table(
+        Column(label, overflow="fold"),
+        *(Column(name, justify="right", no_wrap=True) for name in figures),
+        box=None,
+        pad_edge=False,
+    )
+
+
 def print_report(console: Console, report: Report) -> None:
     folds = len(report.changes) - report.blocks
     also = f" and made {_many(folds, 'other fold')}" if folds else ""
     say(console, f"Merged {_many(report.blocks, 'block')}{also}.", "bold")
-    table = Table("", "before", "after", box=None, pad_edge=False)
-    for column in table.columns[1:]:
-        column.justify = "right"
+    table = _table("", "before", "after")
     for label, field in (
         ("Nodes", "nodes"),
         ("Convs", "convs"),
@@ -105,3 +112,11 @@ def _print_comparison(console: Console, comparison: Comparison) -> None:
     for reason, names in _by_reason(comparison.not_compared.items()):
         what = _names(names) if comparison.compared or comparison.mismatches else "the whole model"
         say(console, f"Did not compare {what} on {provider}: {reason}.", "yellow")
+
+
+def print_latencies(console: Console, latencies: list[Latency]) -> None:
+    table = _table("model", "median ms", "middle half", "speed-up", "runs")
+    for each in latencies:
+        spread = f"{each.lower_quartile:.3f} - {each.upper_quartile:.3f}"
+        table.add_row(plain(each.model), f"{each.median:.3f}", spread, f"{each.speedup:.2f}x", str(each.runs))
+    console.print(table)
