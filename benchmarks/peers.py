@@ -81,9 +81,8 @@ def table(results: dict[str, dict[str, Row]]) -> str:
                 cells = [str(row.convs), *(f"{time:.1f}" for time in row.latencies), error, str(row.usage or "")]
             lines.append(f"| {' | '.join([f'**{name}**' if label == 'input' else '', label, *cells])} |")
     if leads := [lead(rows) for name, rows in results.items() if name in networks.DBB]:
-        lines.append(
-            f"\nOn the DBB networks the output is {geometric_mean(leads):.2f}x faster than the best peer's (geometric mean)."
-        )
+        mean = geometric_mean(leads)
+        lines.append(f"\nOn the DBB networks the output is {mean:.2f}x faster than the best peer's (geometric mean).")
     return "\n".join(lines) + "\n"
 
 

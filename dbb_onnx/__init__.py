@@ -13,6 +13,7 @@ __all__ = [
     "VerificationError",
     "apply_passes",
     "bench",
+    "inspect",
     "optimize",
     "verify",
 ]
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
         VerificationError,
         apply_passes,
         bench,
+        inspect,
         optimize,
         verify,
     )

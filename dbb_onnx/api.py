@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from onnx import ModelProto
 
+from dbb_onnx.atomic import check_writable
 from dbb_onnx.checks.feeds import Feed, Inputs, read_inputs
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import Settings
@@ -18,7 +19,9 @@ from dbb_onnx.graph.reading import ModelOrPath, open_model
 from dbb_onnx.graph.scope import InputShapes, ModelScope
 from dbb_onnx.graph.storage import Storage, is_external, locations
 from dbb_onnx.graph.view import Graph
-from dbb_onnx.graph.writing import check_writable, save
+from dbb_onnx.graph.writing import save
+from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.custom import UserRewrite, as_pass
 from dbb_onnx.pipeline import Pipeline, select
 from dbb_onnx.report.census import count_all
 from dbb_onnx.report.record import Counts, Latency, Report, Verification
@@ -33,6 +36,7 @@ __all__ = [
     "VerificationError",
     "apply_passes",
     "bench",
+    "inspect",
     "optimize",
     "verify",
 ]
@@ -55,11 +59,20 @@ def apply_passes(
     skip: Collection[str] = (),
     extra: Collection[str] = (),
     keep: Collection[str] = (),
+    rewrites: Sequence[UserRewrite] = (),
     input_shapes: InputShapes | None = None,
 ) -> ModelProto:
     """Rewrite a model without verifying it. The argument is left as it is; the options are `optimize`'s."""
     return optimize(
-        model, verify=False, preset=preset, only=only, skip=skip, extra=extra, keep=keep, input_shapes=input_shapes
+        model,
+        verify=False,
+        preset=preset,
+        only=only,
+        skip=skip,
+        extra=extra,
+        keep=keep,
+        rewrites=rewrites,
+        input_shapes=input_shapes,
     ).model
 
 
@@ -72,7 +85,9 @@ def optimize(
     skip: Collection[str] = (),
     extra: Collection[str] = (),
     keep: Collection[str] = (),
+    rewrites: Sequence[UserRewrite] = (),
     input_shapes: InputShapes | None = None,
+    explain: bool = False,
     verify: bool = True,
     strict: bool = False,
     inputs: Inputs | None = None,
@@ -83,11 +98,12 @@ def optimize(
 ) -> Result:
     """Rewrite a model, verify the result and, given `output`, write it.
 
-    `preset`, `only`, `skip` and `extra` choose passes, and `keep` protects tensors. `input_shapes` and `inputs`
-    give sizes and data to work at. Raises `InputError` for bad input. Raises `VerificationError` if the result
-    differs or, with `strict`, if anything went unchecked; nothing is written then.
+    `preset`, `only`, `skip` and `extra` choose passes, `rewrites` adds your own, and `keep` protects tensors.
+    `input_shapes` and `inputs` give sizes and data to work at. `explain` adds branch shares and dense blocks to
+    the report. Raises `InputError` for bad input. Raises `VerificationError` if the result differs or, with
+    `strict`, if anything went unchecked; nothing is written then.
     """
-    passes = select(_several(only), _several(skip), _several(extra), preset)
+    passes = _passes(preset, only, skip, extra, rewrites)
     if not verify and (strict or providers or custom_ops or rtol is not None or atol is not None):
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
     settings = _settings(providers, custom_ops, rtol, atol) if verify else None
@@ -101,9 +117,10 @@ def optimize(
     scope = ModelScope(original, storage, _several(keep), _shapes(input_shapes, feed))
 
     verification = Verification()
-    pipeline = Pipeline(passes, RegionCheck(settings, verification) if settings else None)
-    result, report = pipeline.run(scope), pipeline.report
+    pipeline = Pipeline(passes, RegionCheck(settings, verification) if settings else None, explain)
+    result, report = pipeline.run(scope).to_model(), pipeline.report
     if settings:
+        log.info("Verifying the whole model")
         subjects = Subject(original, storage, report.before), Subject(result, storage, report.after)
         verification.comparisons = compare_models(*subjects, settings, feed, scope.input_shapes)
         report.verification = verification
@@ -111,11 +128,30 @@ def optimize(
             raise VerificationError(failure, verification)
 
     if output is not None:
+        log.info("Writing")
         save(result, Path(output), storage, data_files)
     elif data_files:
         for tensor in filter(is_external, protos.tensors(result)):
             storage.load(tensor)
     return Result(result, report)
+
+
+def inspect(
+    model: ModelOrPath,
+    *,
+    preset: str = "all",
+    only: Collection[str] = (),
+    skip: Collection[str] = (),
+    extra: Collection[str] = (),
+    keep: Collection[str] = (),
+    rewrites: Sequence[UserRewrite] = (),
+    input_shapes: InputShapes | None = None,
+) -> Report:
+    """What `optimize` would merge, and what it would leave and why. Nothing is verified or written."""
+    pipeline = Pipeline(_passes(preset, only, skip, extra, rewrites), explain=True)
+    pipeline.run(ModelScope(*open_model(model), _several(keep), input_shapes))
+    pipeline.report.is_dry_run = True
+    return pipeline.report
 
 
 def verify(
@@ -154,7 +190,14 @@ def bench(
             runners.append(target.runner(*open_model(model)))
         except (RunError, Refusal) as error:
             raise InputError(f"'{name}' does not run: {error}; --input-shape may help.") from error
+    log.info("Timing")
     return latencies(names, race(runners, seconds))
+
+
+def _passes(
+    preset: str, only: Collection[str], skip: Collection[str], extra: Collection[str], rewrites: Sequence[UserRewrite]
+) -> list[Pass]:
+    return [*map(as_pass, rewrites), *select(_several(only), _several(skip), _several(extra), preset)]
 
 
 def _subject(model: ModelProto, storage: Storage, shapes: InputShapes) -> Subject:

@@ -4,6 +4,7 @@ import gc
 import json
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,8 +13,11 @@ from rich.console import Console
 from rich.table import Table
 
 import dbb_onnx
+from dbb_onnx.atomic import write_text
 from dbb_onnx.errors import InputError, VerificationError
-from dbb_onnx.report.terminal import print_latencies, print_report, print_verification, say
+from dbb_onnx.report.files import ReportFiles
+from dbb_onnx.report.progress import progress
+from dbb_onnx.report.terminal import print_inspection, print_latencies, print_summary, print_verification, say
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 FAILED_CHECK, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -72,78 +76,125 @@ _threads_option = click.option(
 )
 
 
-def _verification_options(command: Command) -> Command:
-    options = [
-        _input_shape_option,
-        click.option("--inputs", metavar="FILE.npz", type=click.Path(), help="Real data to compare on, by input name."),
-        click.option(
-            "--provider",
-            "providers",
-            type=click.Choice(["cpu", "cuda"]),
-            multiple=True,
-            help="Where to compare. Repeatable. Default: CPU, and CUDA if it works.",
-        ),
-        click.option(
-            "--custom-ops",
-            metavar="LIB",
-            type=click.Path(),
-            multiple=True,
-            help="An operator library to load. Repeatable.",
-        ),
-        click.option(
-            "--rtol", type=float, help="Error allowed, as a share of a tensor's range. Default: by element type."
-        ),
-        click.option("--atol", type=float, help="Absolute error allowed on top of that. Default: 0."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def _pass_names(context: click.Context, option: click.Parameter, start: str) -> list[str]:
+    from dbb_onnx.pipeline import PASSES
+
+    return [each.name for each in PASSES if each.name.startswith(start)]
+
+
+_pass_option = partial(click.option, metavar="NAME", multiple=True, shell_complete=_pass_names)
+_quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only errors.")
+_rewrite_options = _together(
+    click.option(
+        "--preset",
+        type=click.Choice(["all", "blocks"]),
+        default="all",
+        help="blocks: only what conversion by hand does. Default: all.",
+    ),
+    _pass_option("--skip", help="Leave out a pass. Repeatable."),
+    _pass_option("--only", help="Run only this pass. Repeatable."),
+    _pass_option("--with", "extra", help="Add an optional pass. Repeatable."),
+    click.option("--keep", metavar="TENSOR", multiple=True, help="Keep a tensor's name and value. Repeatable."),
+    _input_shape_option,
+    click.option(
+        "--json", "json_file", metavar="FILE", type=click.Path(path_type=Path), help="Write the report as JSON."
+    ),
+    click.option(
+        "--html", "html_file", metavar="FILE", type=click.Path(path_type=Path), help="Write the report as a page."
+    ),
+    _quiet_option,
+)
+_verification_options = _together(
+    click.option("--inputs", metavar="FILE.npz", type=click.Path(), help="Real data to compare on, by input name."),
+    click.option(
+        "--provider",
+        "providers",
+        type=click.Choice(["cpu", "cuda"]),
+        multiple=True,
+        help="Where to compare. Repeatable. Default: CPU, and CUDA if it works.",
+    ),
+    click.option(
+        "--custom-ops",
+        metavar="LIB",
+        type=click.Path(),
+        multiple=True,
+        help="An operator library to load. Repeatable.",
+    ),
+    click.option("--rtol", type=float, help="Error allowed, as a share of a tensor's range. Default: by element type."),
+    click.option("--atol", type=float, help="Absolute error allowed on top of that. Default: 0."),
+)
 
 
 @main.command()
 @click.argument("model", type=click.Path(readable=False))
 @click.argument("output", type=click.Path(readable=False))
-@click.option(
-    "--preset",
-    type=click.Choice(["all", "blocks"]),
-    default="all",
-    help="blocks: only what conversion by hand does. Default: all.",
-)
-@click.option("--skip", metavar="NAME", multiple=True, help="Leave out a pass. Repeatable.")
-@click.option("--only", metavar="NAME", multiple=True, help="Run only this pass. Repeatable.")
-@click.option("--with", "extra", metavar="NAME", multiple=True, help="Add an optional pass. Repeatable.")
-@click.option("--keep", metavar="TENSOR", multiple=True, help="Keep a tensor's name and value. Repeatable.")
+@_rewrite_options
 @click.option("--verify/--no-verify", default=True, help="Compare with the original before writing. Default: on.")
 @click.option("--strict", is_flag=True, help="Also fail if a region was wrong or anything could not be compared.")
 @_verification_options
-def optimize(model: str, output: str, **options: Any) -> None:
+def optimize(
+    model: str, output: str, json_file: Path | None, html_file: Path | None, quiet: bool, **options: Any
+) -> None:
     """Merge the blocks of MODEL, verify the result and write it to OUTPUT.
 
     \b
     Example:
       dbb-onnx optimize trained.onnx deployed.onnx --input-shape x=1,3,224,224
     """
-    report = dbb_onnx.optimize(model, output, **options).report
-    console = Console()
-    print_report(console, report)
+    files = ReportFiles(json_file, html_file, beside=[model, output])
+    with progress(quiet):
+        report = dbb_onnx.optimize(model, output, explain=bool(json_file or html_file), **options).report
+        files.write(report)
+    console = Console(quiet=quiet)
+    print_summary(console, report)
     say(console, f"Wrote {output}")
+
+
+@main.command()
+@click.argument("model", type=click.Path(readable=False))
+@_rewrite_options
+@click.option("-v", "--verbose", is_flag=True, help="List every block and near miss, without grouping repeats.")
+@click.option("--check", is_flag=True, help="Exit 1 if anything is left to merge.")
+def inspect(
+    model: str, json_file: Path | None, html_file: Path | None, quiet: bool, verbose: bool, check: bool, **options: Any
+) -> None:
+    """Show what would merge in MODEL, and what would not and why. Writes no model.
+
+    \b
+    Example:
+      dbb-onnx inspect trained.onnx --html report.html
+    """
+    files = ReportFiles(json_file, html_file, beside=[model])
+    with progress(quiet):
+        report = dbb_onnx.inspect(model, **options)
+        files.write(report)
+    print_inspection(Console(quiet=quiet), report, verbose)
+    if check and report.changes:
+        raise VerificationError("The model is not fully merged; run `dbb-onnx optimize` on it.")
 
 
 @main.command()
 @click.argument("first", type=click.Path(readable=False))
 @click.argument("second", type=click.Path(readable=False))
+@_input_shape_option
 @_verification_options
-def verify(first: str, second: str, **options: Any) -> None:
+@_quiet_option
+def verify(first: str, second: str, quiet: bool, **options: Any) -> None:
     """Check that two models compute the same. Fails too if they cannot be compared.
 
     \b
     Example:
       dbb-onnx verify trained.onnx deployed.onnx --inputs batch.npz
     """
-    verification = dbb_onnx.verify(first, second, **options)
-    print_verification(Console(), verification)
+    with progress(quiet):
+        verification = dbb_onnx.verify(first, second, **options)
+    print_verification(Console(quiet=quiet), verification)
     if not verification.ok:
-        raise VerificationError("Verification failed.")
+        raise VerificationError(verification.failure() if quiet else "Verification failed.")
 
 
 @main.command()
@@ -166,15 +217,14 @@ def bench(models: tuple[str, ...], json_file: str | None, **options: Any) -> Non
         models, json_file = (json_file, *models), "-"
     if not models:
         raise click.UsageError("Give at least one model.")
-    results = dbb_onnx.bench(*models, **options)
+    with progress():
+        results = dbb_onnx.bench(*models, **options)
     text = json.dumps({"format": 1, **options, "unit": "ms", "models": list(map(asdict, results))}, indent=2) + "\n"
     if json_file == "-":
         click.echo(text, nl=False)
         return
     print_latencies(Console(), results)
     if json_file:
-        from dbb_onnx.graph.writing import write_text
-
         write_text(Path(json_file), text)
 
 

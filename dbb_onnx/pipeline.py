@@ -6,14 +6,13 @@ from difflib import get_close_matches
 from typing import TypeAlias
 
 import numpy as np
-from onnx import ModelProto
 
 from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph.builder import FILTER_OPS
 from dbb_onnx.graph.scope import ModelScope
 from dbb_onnx.graph.view import Graph, Rewrite
 from dbb_onnx.merge.merger import Merger
+from dbb_onnx.merge.near_misses import near_misses
 from dbb_onnx.passes import (
     average_pool,
     border_term,
@@ -40,7 +39,9 @@ from dbb_onnx.passes import (
 )
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.report.census import count
-from dbb_onnx.report.record import Change, NearMiss, Report
+from dbb_onnx.report.changes import apply_and_record, settle_replacements
+from dbb_onnx.report.dense_blocks import dense_blocks
+from dbb_onnx.report.record import NearMiss, Report
 
 # Where several have a rule for one operator, the first that matches is used.
 PASSES = (
@@ -96,13 +97,14 @@ def select(
 class Pipeline:
     """One run over one model."""
 
-    def __init__(self, passes: Sequence[Pass], check: Check | None = None) -> None:
-        self.passes, self.check = passes, check
+    def __init__(self, passes: Sequence[Pass], check: Check | None = None, explain: bool = False) -> None:
+        self.passes, self.check, self.explain = passes, check, explain
         self.report = Report()
         self._frozen: dict[str, NearMiss | None] = {}  # tensors whose rewrite failed, which are not tried again
 
-    def run(self, scope: ModelScope) -> ModelProto:
+    def run(self, scope: ModelScope) -> Graph:
         model = scope.model
+        self.report.model = scope.storage.model.name if scope.storage.model else model.graph.name or "model"
         if 0 < scope.opset < OLDEST_OPSET:
             raise InputError(
                 f"The model uses opset {scope.opset}, and the oldest supported is {OLDEST_OPSET}; "
@@ -113,9 +115,12 @@ class Pipeline:
             for value in model.graph.input:
                 if not is_static(shape := graph.tensors[value.name].fact.shape or ()):
                     self.report.assumed_shapes[value.name] = [guess(dim) for dim in shape]
+            if self.explain:
+                self.report.dense_blocks = dense_blocks(graph)
             self._optimize(graph)
         self.report.near_misses += filter(None, self._frozen.values())
-        return graph.to_model()
+        settle_replacements(self.report)
+        return graph
 
     def _optimize(self, graph: Graph) -> bool:
         count(graph, self.report.before)
@@ -123,8 +128,9 @@ class Pipeline:
         for node in [node for node in graph.nodes if node.has_bodies]:
             changed |= graph.rewrite_bodies(node, self._optimize)
         for _ in range(MOST_ROUNDS):
-            edits = sum(self._apply(graph, _proposals(each, graph)) for each in self.passes)
-            merger = Merger(graph, self.passes, self._frozen)
+            log.info("Rewriting %s nodes", f"{len(graph.nodes):,}")
+            edits = sum(self._apply(graph, _proposals(each, graph)) for each in self.passes if each.propose)
+            merger = Merger(graph, self.passes, self._frozen, self.explain)
             edits += self._apply(graph, merger.rewrites()) + len(merger.refused)
             self._frozen |= merger.refused
             for each in self.passes:
@@ -139,7 +145,9 @@ class Pipeline:
             log.warning(
                 "The passes did not settle in %d rounds; the result is right but may not be final.", MOST_ROUNDS
             )
-        self.report.near_misses += merger.near_misses()
+        self.report.near_misses += near_misses(graph, merger.planner)
+        for node in graph.removed:
+            self.report.replacements.setdefault(node.label, ())
         count(graph, self.report.after)
         return changed
 
@@ -148,8 +156,7 @@ class Pipeline:
         if rewrites:
             accepted = self.check(graph, rewrites) if self.check else rewrites
             self._frozen |= dict.fromkeys(rewrite.tensor.name for rewrite in set(rewrites) - set(accepted))
-            self.report.changes += map(_describe, accepted)
-            graph.apply(accepted)
+            apply_and_record(graph, accepted, self.report)
         return len(rewrites)
 
 
@@ -157,20 +164,3 @@ def _proposals(by: Pass, graph: Graph) -> Iterator[Rewrite]:
     for rewrite in by.propose(graph) if by.propose else ():
         rewrite.passes |= {by.name}
         yield rewrite
-
-
-def _describe(rewrite: Rewrite) -> Change:
-    def joins(ops: Iterable[tuple[str, int]]) -> int:
-        return sum(operands - 1 for op, operands in ops if op in ("Add", "Sub", "Sum", "Concat"))
-
-    before = joins((node.op, sum(tensor.is_data for tensor in node.inputs) or 1) for node in rewrite.replaced)
-    after = joins((node.op_type, sum(name not in rewrite.constants for name in node.input)) for node in rewrite.nodes)
-    return Change(
-        rewrite.tensor.name,
-        tuple(sorted(rewrite.passes)),
-        tuple(node.label for node in rewrite.replaced),
-        tuple(node.name for node in rewrite.nodes),
-        is_block=before > after
-        or sum(node.op in FILTER_OPS for node in rewrite.replaced)
-        > sum(node.op_type in FILTER_OPS for node in rewrite.nodes),
-    )

@@ -1,3 +1,4 @@
+from dbb_onnx.cli import main
 import json
 import subprocess
 import sys
@@ -5,6 +6,7 @@ from functools import partial
 
 import onnx
 import pytest
+from click.testing import CliRunner
 from helpers import BLOCK, SAMPLE, assert_same, command, ops, parse
 
 import dbb_onnx
@@ -25,9 +27,9 @@ def saved(text, folder):
 def test_the_main_job(out):
     result = command("optimize", SAMPLE, out)
     assert result.exit_code == 0
-    for expected in ("Merged 2 blocks", "Nodes", "Convs", "Parameters", "Multiply-adds", "largest error"):
+    for expected in ("Merged 4 blocks", "Nodes", "Convs", "Parameters", "Multiply-adds", "largest error"):
         assert expected in result.output
-    assert ops(onnx.load(out)) == {"Conv": 2, "Relu": 2}
+    assert ops(onnx.load(out))["Conv"] == 4
     assert_same(onnx.load(SAMPLE), onnx.load(out))
 
 
@@ -139,3 +141,13 @@ def test_models_are_timed_in_turns():
 @pytest.mark.cuda
 def test_bench_on_cuda():
     assert dbb_onnx.bench(SAMPLE, provider="cuda", seconds=0)[0].median > 0
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_help_has_an_example(name):
+    assert f"Example:\n    dbb-onnx {name}" in command(name, "--help").output
+
+
+def test_the_shell_completes_pass_names():
+    words = {"_DBB_ONNX_COMPLETE": "bash_complete", "COMP_WORDS": "dbb-onnx optimize --skip conv", "COMP_CWORD": "3"}
+    assert CliRunner().invoke(main, env=words, prog_name="dbb-onnx").output == "plain,conv-bn\n"

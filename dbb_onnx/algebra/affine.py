@@ -41,7 +41,7 @@ class Affine(NamedTuple):
 
     def on(self, form: Form) -> Form:
         """Transform I."""
-        kind = max(term.filter.kind for term in form.terms)
+        kind = max((term.filter.kind for term in form.terms), default=Kind.UNIT)
         if kind is Kind.SCALE or (kind is Kind.UNIT and form.biased):  # one affine on another, with no Conv
             form = replace(form, transforms=form.transforms | {FOLD_FORWARD})
         if self.scale is not None:

@@ -25,8 +25,8 @@ class BorderRefusal(Refusal):
     """A tensor is padded with something other than its bias."""
 
     def __init__(self, with_zeros: bool) -> None:
-        fill = "zeros" if with_zeros else "another value"
-        super().__init__(f"it pads a biased tensor with {fill}, so one Conv would be wrong along the border")
+        what = "a biased tensor with zeros" if with_zeros else "a tensor with a value that is not its bias"
+        super().__init__(f"it pads {what}, so one Conv would be wrong along the border")
         self.with_zeros = with_zeros
 
 
@@ -77,7 +77,7 @@ class Form:
         if len(outer.wiring.reads) != self.channels:
             raise Refusal("the weight does not fit the number of channels")
         if outer.kind > Kind.SCALE and len({term.source.tensor for term in self.terms}) > 1:
-            raise Refusal("it reads several tensors, so it would become several Convs")
+            raise Refusal("")  # it would become several Convs, which is no near miss
         terms = [Term(term.source, both) for term in self.terms if (both := outer.after(term.filter))]
         self._check_border(outer.window, fill)
 
@@ -90,7 +90,7 @@ class Form:
         transforms = self.transforms
         if outer.kind > Kind.SCALE:
             biased = (1 << channels) - 1 if biased else 0
-            inner = max(term.filter.kind for term in self.terms)
+            inner = max((term.filter.kind for term in self.terms), default=Kind.UNIT)
             if min(inner, outer.kind) > Kind.PICK:
                 transforms |= {SEQUENCE}
             elif inner is Kind.SCALE or (inner is Kind.UNIT and biased):
@@ -114,7 +114,9 @@ class Form:
             for (before, after), axis, length in zip(overhangs, inner.window, source.lengths, strict=True):
                 spills_before, spills_after = axis.spills(length)
                 if (before and spills_before) or (after and spills_after):
-                    raise Refusal("it pads the result of a window that would spill into that padding")
+                    raise Refusal(
+                        "it pads a cropped or filtered tensor, so one Conv would see pixels in place of the padding"
+                    )
         if (self.biased or np.any(fill)) and not self.bias.get().equals(fill, self.epsilon):
             raise BorderRefusal(with_zeros=not np.any(fill))
 

@@ -3,7 +3,9 @@
 A comparison of whole models misses errors behind pooling or ArgMax, and cannot run custom operators.
 """
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import inf, prod
 from typing import Any
 
@@ -23,6 +25,7 @@ from dbb_onnx.graph.storage import Storage
 from dbb_onnx.graph.view import Graph, Rewrite
 from dbb_onnx.report.record import Mismatch, Verification
 
+log = logging.getLogger("dbb_onnx")
 SESSION_ELEMENTS = 1 << 23  # regions share a session until they hold this many numbers
 SIDE = 9  # about how long a symbolic axis is made
 # Random inputs could overflow in half precision, where the model's real ones do not.
@@ -36,6 +39,7 @@ class RegionCheck:
         self.settings, self.verification = settings, verification
 
     def __call__(self, graph: Graph, rewrites: Sequence[Rewrite]) -> Sequence[Rewrite]:
+        log.info("Verifying %d regions", len(rewrites))
         wrong: set[Rewrite] = set()
         for batch in _batches(rewrites):
             for provider in self.settings.providers:
@@ -57,7 +61,7 @@ class RegionCheck:
                 tolerance = self.settings.tolerance([rewrite.tensor.fact.dtype, TensorProto.FLOAT])
                 verdict = compare(*result, tolerance, rewrite.channel_axis)
             if verdict.problem:
-                self.verification.faults.append(Mismatch(name, provider, verdict.error, verdict.detail))
+                self.verification.faults.append(Mismatch(name, provider, verdict.error, verdict.detail, rewrite.author))
                 yield rewrite
             elif not verdict.is_evidence:
                 self.verification.regions_not_checked[name] = "it gives no finite value"
@@ -66,15 +70,15 @@ class RegionCheck:
         self, graph: Graph, batch: list[Rewrite], provider: str
     ) -> list[tuple[Any, Any] | runtime.RunError | str]:
         """For each rewrite: the old and new values, or the replacement's error, or why there is nothing to compare."""
-        reason = ""
+        reason, session = "", partial(runtime.Session, provider=provider, custom_ops=self.settings.custom_ops)
         for is_small in (True, False):  # some regions run only at the size that they were exported at
             try:
                 regions = [_Region(graph, rewrite, index, is_small) for index, rewrite in enumerate(batch)]
-                values = _run(regions, provider, replacements=True)
+                values = _run(regions, session, replacements=True)
                 return [(values[region.before], values[region.after]) for region in regions]
             except (runtime.RunError, Refusal, MemoryError) as error:
                 reason = str(error) or "there is not enough memory"
-                if len(batch) == 1 and isinstance(error, runtime.RunError) and _runs(regions, provider):
+                if len(batch) == 1 and isinstance(error, runtime.RunError) and _runs(regions, session):
                     return [error]
         if len(batch) == 1:
             return [reason]
@@ -100,7 +104,7 @@ class _Region:
     """The old and new nodes of a rewrite, under names of their own. Weights are fed, which spares copying them."""
 
     def __init__(self, graph: Graph, rewrite: Rewrite, index: int, is_small: bool) -> None:
-        self.opset, self.prefix = graph.scope.opset, f"{index}:"
+        self.opsets, self.prefix = graph.scope.model.opset_import, f"{index}:"
         self.before, self.after = self.prefix + rewrite.tensor.name, f"{index}'"
         inside = {tensor.name: tensor for node in rewrite.replaced for tensor in node.outputs}
         made = {*inside, *rewrite.constants, *(name for node in rewrite.nodes for name in node.output), ""}
@@ -140,7 +144,9 @@ class _Region:
 
     def _renamed(self, node: NodeProto) -> NodeProto:
         inputs, outputs = ([name and self.prefix + name for name in side] for side in (node.input, node.output))
-        return NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute)
+        return NodeProto(
+            op_type=node.op_type, domain=node.domain, input=inputs, output=outputs, attribute=node.attribute
+        )
 
 
 def _standalone(proto: NodeProto, graph: Graph, rewrite: Rewrite) -> Node:
@@ -168,19 +174,21 @@ def _small_sizes(result: Tensor, tensors: list[Tensor]) -> dict[Symbol, int]:
     return symbols
 
 
-def _run(regions: list[_Region], provider: str, replacements: bool) -> dict[str, Any]:
+def _run(
+    regions: list[_Region], session: Callable[[ModelProto], runtime.Session], replacements: bool
+) -> dict[str, Any]:
     feeds = {name: value for region in regions for name, value in region.feeds.items()}
     graph = GraphProto(name="regions", input=[runtime.declare(name, value) for name, value in feeds.items()])
     for region in regions:
         graph.node.extend(region.old + region.new if replacements else region.old)
         graph.output.extend(map(helper.make_empty_tensor_value_info, [region.before, region.after][: 1 + replacements]))
-    model = ModelProto(ir_version=8, graph=graph, opset_import=[helper.make_opsetid("", regions[0].opset)])
-    return runtime.Session(portable.as_float32(model, Storage(), WIDENED), provider).run(feeds)
+    model = ModelProto(ir_version=8, graph=graph, opset_import=regions[0].opsets)
+    return session(portable.as_float32(model, Storage(), WIDENED)).run(feeds)
 
 
-def _runs(regions: list[_Region], provider: str) -> bool:
+def _runs(regions: list[_Region], session: Callable[[ModelProto], runtime.Session]) -> bool:
     try:
-        _run(regions, provider, replacements=False)
+        _run(regions, session, replacements=False)
     except runtime.RunError:
         return False
     return True

@@ -1,6 +1,7 @@
 """Collects the nodes and constants of a rewrite under fresh, readable names."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -20,10 +21,17 @@ class Builder:
 
     def __init__(self, graph: Graph, tensor: Tensor, replaced: Sequence[Node]) -> None:
         self.tensor, self.replaced, self.opset = tensor, replaced, graph.scope.opset
-        self.scope = _scope(replaced) or tensor.name
         self._fresh_name = graph.scope.fresh_name
         self._nodes: list[NodeProto] = []
         self._constants: dict[str, Array] = {}
+
+    @cached_property
+    def scope(self) -> str:
+        return _scope(self.replaced) or self.tensor.name
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._nodes
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
         name = self._fresh_name(f"{self.scope}/Merged{op}")
@@ -40,7 +48,7 @@ class Builder:
 
     def constant(self, role: str, array: Array) -> str:
         name = self._fresh_name(f"{self.scope}/merged_{role}")
-        self._constants[name] = array
+        self._constants[name] = np.asarray(array)
         return name
 
     def weight(self, role: str, array: Array, is_kernel: bool = False) -> str:
@@ -52,7 +60,9 @@ class Builder:
 
     def finish(self, *passes: str, channel_axis: int = 1) -> Rewrite:
         self._nodes[-1].output[0] = self.tensor.name
-        return Rewrite(self.tensor, self.replaced, self._nodes, self._constants, frozenset(passes), channel_axis)
+        return Rewrite(
+            self.tensor, self.replaced, self._nodes, self._constants, frozenset(passes), channel_axis, self.scope
+        )
 
 
 def _scope(nodes: Sequence[Node]) -> str:

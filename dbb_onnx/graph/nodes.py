@@ -55,10 +55,24 @@ class Tensor(_ByIdentity, gs.Variable):
     def is_needed(self) -> bool:
         return self.protected or bool(self.outputs)
 
+    @property
+    def is_overridable(self) -> bool:
+        return self.stored is not None and self.protected and self.fact.constant is None
+
     def value(self) -> Array:
         if self.fact.constant is None:
-            raise Refusal(f"'{self.name}' is not a constant")
+            raise self.not_constant()
         return self.fact.constant.get()
+
+    def not_constant(self) -> Refusal:
+        if self.is_overridable:
+            return Refusal(
+                "its weight is also an input, which the caller may override",
+                "export with keep_initializers_as_inputs=False",
+            )
+        if self.producer and self.producer.op == "DequantizeLinear":
+            return Refusal("its weight is quantized", "merge before you quantize")
+        return Refusal("one of its operands is not a constant that can be read")
 
 
 @dataclass(eq=False)
@@ -109,7 +123,7 @@ class Node(_ByIdentity, gs.Node):
 
     @property
     def label(self) -> str:
-        return self.name or self.outputs[0].name
+        return self.name or next(filter(None, self.proto.output), self.op)
 
     @property
     def operands(self) -> list[Tensor]:

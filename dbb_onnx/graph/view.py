@@ -17,6 +17,7 @@ from dbb_onnx.graph import hints, protos
 from dbb_onnx.graph.facts import Fact, hinted_fact, input_fact
 from dbb_onnx.graph.nodes import Call, Node, Tensor
 from dbb_onnx.graph.scope import ModelScope
+from dbb_onnx.report.record import Anatomy
 
 
 @dataclass(eq=False)
@@ -29,6 +30,9 @@ class Rewrite:
     constants: Mapping[str, Array] = field(default_factory=dict)
     passes: frozenset[str] = frozenset()
     channel_axis: int = 1  # so that a check can hold each channel to its own range
+    name: str = ""  # of the block
+    author: str = "dbb-onnx"
+    anatomy: Anatomy | None = None
 
 
 class Graph:
@@ -36,7 +40,7 @@ class Graph:
         self.proto, self.scope, self.outer = proto, scope, outer
         self.tensors: dict[str, Tensor] = {}
         self.nodes: list[Node] = []
-        self._removed: set[Node] = set()
+        self.removed: dict[Node, None] = {}
         self._declarations = {value.name: value.type for value in (*proto.value_info, *proto.output)}
         self._read_inputs()
         self._read_nodes()
@@ -122,17 +126,20 @@ class Graph:
                 fact = Fact(fact.dtype or hinted.dtype, hinted.shape or None)
             tensor.fact, tensor.from_data = fact, from_data
 
-    def apply(self, rewrites: Iterable[Rewrite]) -> None:
-        """Put each replacement where its tensor's node stood, and remove what that leaves unread."""
+    def apply(self, rewrites: Iterable[Rewrite]) -> list[tuple[list[Node], list[Node]]]:
+        """Put each replacement where its tensor's node stood, and remove what that leaves unread.
+
+        Returns the nodes that each rewrite added and removed.
+        """
         placed: dict[Node, list[Node]] = {}
-        unread: list[Tensor] = []
+        added: dict[Tensor, list[Node]] = {}  # by what is left of the old output
         for rewrite in rewrites:
             tensor, old = rewrite.tensor, rewrite.tensor.producer
             assert old is not None
             stub = self._define(self.scope.fresh_name(f"{tensor.name}_unused") if len(old.outputs) > 1 else "")
             stub.fact = tensor.fact
             old.outputs[old.outputs.index(tensor)] = stub
-            unread.append(stub)
+            added[stub] = []
             self._touch(old)
             for name, array in rewrite.constants.items():
                 constant = tensor if name == tensor.name else self._define(name)
@@ -143,10 +150,11 @@ class Graph:
                 node = self._link(proto, proto.input, [tensor] if is_last else None)
                 if not is_last:
                     self._infer(node)
-                placed.setdefault(old, []).append(node)
-        if placed:
-            self.nodes = [node for old in self.nodes for node in (*placed.get(old, ()), old)]
-        self.prune(unread)
+                added[stub].append(node)
+            placed.setdefault(old, []).extend(added[stub])
+        changes = [(nodes, self._remove([stub])) for stub, nodes in added.items()]
+        self.nodes = [node for old in self.nodes for node in (*placed.get(old, ()), old) if node not in self.removed]
+        return changes
 
     def reroute(self, old: Tensor, new: Tensor) -> None:
         """Make every reader of `old` read `new`. None may read it from inside a subgraph or a call."""
@@ -165,25 +173,28 @@ class Graph:
 
     def prune(self, tensors: Iterable[Tensor]) -> int:
         """Remove those of these tensors that nothing needs, then whatever only they needed. Returns how many."""
-        pending, count = list(tensors), 0
+        before = len(self.tensors)
+        if self._remove(tensors):
+            self.nodes = [node for node in self.nodes if node not in self.removed]
+        return before - len(self.tensors)
+
+    def _remove(self, tensors: Iterable[Tensor]) -> list[Node]:
+        pending, nodes = list(tensors), []
         while pending:
             tensor = pending.pop()
             node = tensor.producer
             if node is None:
                 if tensor.stored is not None and not tensor.is_needed:
-                    count += self.tensors.pop(tensor.name, None) is not None
-            elif node not in self._removed and not any(output.is_needed for output in node.outputs):
-                count += 1
-                self._removed.add(node)
+                    self.tensors.pop(tensor.name, None)
+            elif node not in self.removed and not any(output.is_needed for output in node.outputs):
+                nodes.append(node)
+                self.removed[node] = None
                 self._touch(node)
                 for output in node.outputs:
                     self.tensors.pop(output.name, None)
                 pending += node.inputs
                 node.inputs.clear()
-        if self._removed:
-            self.nodes = [node for node in self.nodes if node not in self._removed]
-            self._removed.clear()
-        return count
+        return nodes
 
     def bodies(self, node: Node) -> list["Graph"]:
         return [Graph(body, self.scope, self) for body in protos.bodies(node.proto)] if node.has_bodies else []

@@ -1,16 +1,15 @@
 """Write a model and its data so that, whenever the process stops, the path holds one whole model."""
 
-import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from secrets import token_hex
 from typing import BinaryIO
 
 from onnx import ModelProto, TensorProto
 
+from dbb_onnx.atomic import beside, durable, writing
 from dbb_onnx.errors import InputError
 from dbb_onnx.graph import protos
 from dbb_onnx.graph.facts import INDICES
@@ -22,31 +21,6 @@ ALIGNMENT = 64
 CHUNK = 1 << 24
 
 
-def check_writable(path: Path, data_files: set[Path]) -> None:
-    """Find out before the work is done. `data_files` are the input's."""
-    with _writing(path):
-        if path.exists() and not path.is_file():
-            raise InputError(f"Cannot write '{path}': it is a folder or a device; give a file name.")
-        if path.resolve() in data_files:
-            raise InputError(f"Cannot write '{path}': it holds the input's weights; choose another name.")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise InputError(f"Cannot write '{path}': it is read-only; choose another name.")
-        probe = _beside(path)
-        probe.touch(exist_ok=False)
-        probe.unlink()
-
-
-def write_text(path: Path, text: str) -> None:
-    staged = _beside(path)
-    try:
-        with _writing(path):
-            with _durable(staged, like=path) as file:
-                file.write(text.encode(errors="backslashreplace"))
-            staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
-
-
 def needs_data_file(model: ModelProto) -> bool:
     inline = sum(
         byte_size(t) for t in protos.tensors(model) if not is_external(t) and t.data_type != TensorProto.STRING
@@ -56,9 +30,9 @@ def needs_data_file(model: ModelProto) -> bool:
 
 def save(model: ModelProto, path: Path, storage: Storage, input_data: set[Path]) -> None:
     """Weights go to a data file if the input had one, or if they must. `model` then refers to that file."""
-    staged = [_beside(path) for _ in range(4)]
+    staged = [beside(path) for _ in range(4)]
     try:
-        with _writing(path):
+        with writing(path):
             if input_data or locations(model) or needs_data_file(model):
                 _save_with_data(model, path, storage, _data_path(path, storage, input_data), *staged)
             else:
@@ -82,7 +56,7 @@ def _save_with_data(
     final_data: Path,
     interim_data: Path,
 ) -> None:
-    with _durable(final_data, like=path) as file:
+    with durable(final_data, like=path) as file:
         moved = [
             (tensor, *_append(tensor, storage, file)) for tensor in protos.tensors(model) if _belongs_in_data(tensor)
         ]
@@ -95,7 +69,7 @@ def _save_with_data(
     in_use = data.exists()
     if in_use:
         # Two files cannot be swapped at once, so the model first moves to a copy of the new data.
-        with final_data.open("rb") as source, _durable(interim_data, like=path) as copy:
+        with final_data.open("rb") as source, durable(interim_data, like=path) as copy:
             shutil.copyfileobj(source, copy, CHUNK)
         stage(interim_model, interim_data)
     stage(final_model, data)
@@ -147,29 +121,5 @@ def _chunks(extent: Extent) -> Iterator[bytes]:
 
 
 def _stage(model: ModelProto, staged: Path, like: Path) -> None:
-    with _durable(staged, like) as file:
+    with durable(staged, like) as file:
         file.write(model.SerializeToString())
-
-
-@contextmanager
-def _durable(path: Path, like: Path) -> Iterator[BinaryIO]:
-    with path.open("xb") as file:
-        if like.exists():
-            shutil.copymode(like, path)
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _beside(path: Path) -> Path:
-    return path.with_name(f".{path.name[:64]}.{token_hex(4)}.tmp")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot write '{path}': {error.strerror}; choose a folder that exists, is writable and has room."
-        ) from error

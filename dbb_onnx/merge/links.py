@@ -24,6 +24,7 @@ class Links:
         for names, rules in [((), FILTER_RULES), *(([each.name], each.rules) for each in passes)]:
             for op, rule in rules.items():
                 self._rules[op].append((frozenset(names), rule))
+        self.fused = fused_nodes(graph)
         self._match_all(graph, frozen)
 
         self.layouts = _spread_layouts(self.links)
@@ -32,7 +33,6 @@ class Links:
 
     def _match_all(self, graph: Graph, frozen: Collection[str]) -> None:
         """From the outputs back, so that the inside of a link of many nodes is never looked at."""
-        fused = fused_nodes(graph)
         self.pinned.update(tensor for tensor in graph.tensors.values() if tensor.protected)
         needed, found = set(self.pinned), []
         for node in reversed(graph.nodes):
@@ -41,7 +41,7 @@ class Links:
                 continue
             opaque = not outputs
             for tensor in outputs:
-                eligible = node.op in self._rules and node not in fused and tensor.name not in frozen
+                eligible = node.op in self._rules and node not in self.fused and tensor.name not in frozen
                 if eligible and (link := self._match(node, tensor)):
                     found.append((tensor, link))
                     needed.update(link.inputs)
@@ -66,6 +66,8 @@ class Links:
             if link and all(_alike(operand, tensor) for operand in link.inputs):
                 self.passes[tensor] = names
                 return link
+            if link and all(0 < len(operand.fact.shape or ()) < len(tensor.fact.dims) for operand in link.inputs):
+                self.refusals.setdefault(node, Refusal("its constant adds an axis to the tensor"))
         return None
 
     def input_layout(self, tensor: Tensor) -> Layout:

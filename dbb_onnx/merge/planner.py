@@ -117,11 +117,11 @@ class Planner:
 
     def _combine(self, tensor: Tensor, parts: tuple[Option, ...], is_last: bool) -> Option | None:
         try:
-            form = self._apply(tensor, [part.form for part in parts])
+            form = self.apply(tensor, [part.form for part in parts])
             for affine in self.links.links[tensor].afterwards if is_last else ():
                 form = affine.on(form)
         except Refusal as refusal:
-            if tensor.producer and any(part.parts for part in parts):
+            if tensor.producer:
                 self.links.refusals.setdefault(tensor.producer, refusal)
             return None
         if len(form.terms) > MOST_TERMS or any(windows.taps(term.filter.window) > MOST_TAPS for term in form.terms):
@@ -134,7 +134,7 @@ class Planner:
             option.price = Price(step.cost + INERTIA * written, step.nodes, step.filters)
         return option
 
-    def _apply(self, tensor: Tensor, forms: list[Form]) -> Form:
+    def apply(self, tensor: Tensor, forms: list[Form]) -> Form:
         apply = self.links.links[tensor].apply
         try:
             return apply(*forms)

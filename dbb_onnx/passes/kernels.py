@@ -76,7 +76,7 @@ def matrix_product(node: Node, output: Tensor) -> Link | None:
 
 def _weight(tensor: Tensor) -> tuple[Lazy[Array], tuple[int, ...]]:
     if tensor.fact.constant is None or not tensor.fact.elements:
-        raise Refusal(f"its weight '{tensor.name}' is not a stored floating-point constant")
+        raise tensor.not_constant()
     return Lazy(kernel.widened, tensor.fact.constant), tensor.fact.dims  # type: ignore[return-value]
 
 

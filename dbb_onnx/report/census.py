@@ -6,6 +6,7 @@ from dbb_onnx.graph.constants import is_random
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.view import Graph
+from dbb_onnx.report.captions import kernel_size
 from dbb_onnx.report.record import Counts
 
 
@@ -23,10 +24,10 @@ def count(graph: Graph, counts: Counts) -> None:
         if node.op == "Constant":
             stored += node.outputs
         elif node.op in FILTER_OPS and node.arity > 1:
-            counts.multiply_adds += _multiply_adds(node)
+            counts.multiply_adds += multiply_adds(node)
             if node.op.startswith("Conv"):
                 counts.convs += 1
-                counts.kernels.add("x".join(str(guess(size)) for size in (node.inputs[1].fact.shape or ())[2:]))
+                counts.kernels.add(kernel_size(node))
     counts.parameters += sum(volume(tensor.fact.shape or ()) for tensor in stored if tensor.fact.dtype in REALS)
 
 
@@ -38,7 +39,9 @@ def count_all(graph: Graph, counts: Counts) -> Counts:
     return counts
 
 
-def _multiply_adds(node: Node) -> int:
+def multiply_adds(node: Node) -> int:
+    if node.op not in FILTER_OPS:
+        return 0
     data, weight, result = (tensor.fact.shape for tensor in (*node.inputs[:2], node.outputs[0]))
     if not (data and weight and result):
         return 0

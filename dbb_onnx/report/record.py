@@ -20,14 +20,40 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class Branch:
+    steps: tuple[str, ...]
+    share: float  # the norm of its part of the merged kernel, over the sum of all branches' norms
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    branches: list[Branch]
+    join: str  # the operator where the branches meet; empty if there is only one
+    after: tuple[str, ...]  # the steps after that
+    magnitudes: list[list[float]]  # the mean absolute weight at each position of the merged kernel
+
+
+@dataclass(frozen=True)
 class Change:
     """One region that was replaced."""
 
+    name: str
     tensor: str
+    is_block: bool  # it joined branches or Convs, where other changes only fold or move a node
     passes: tuple[str, ...]
-    removed: tuple[str, ...]  # node names
-    added: tuple[str, ...]
-    is_block: bool  # it joined branches or Convs, where other changes only fold a node into one
+    transforms: tuple[str, ...]  # the paper's numerals
+    before: tuple[str, ...]  # a caption for each node
+    after: tuple[str, ...]
+    added: tuple[str, ...]  # node names
+    multiply_adds_saved: int
+    anatomy: Anatomy | None
+
+
+@dataclass(frozen=True)
+class DenseBlock:
+    sources: list[str]
+    targets: list[str]
+    weights: list[list[float]]  # for each target, its mean absolute weight on each source that it reads
 
 
 @dataclass(frozen=True)
@@ -35,6 +61,7 @@ class NearMiss:
     node: str
     reason: str
     remedy: str = ""
+    detail: str = ""  # what is particular to this node
 
 
 @dataclass(frozen=True)
@@ -45,6 +72,7 @@ class Mismatch:
     provider: str
     error: float
     detail: str
+    culprit: str = ""  # who made the rewrite, if this is a region
 
     def __str__(self) -> str:
         return f"'{self.tensor}' on {self.provider} {self.detail}"
@@ -116,10 +144,14 @@ class Latency:
 
 @dataclass
 class Report:
+    model: str = "model"  # its file name
+    is_dry_run: bool = False
     before: Counts = field(default_factory=Counts)
     after: Counts = field(default_factory=Counts)
     assumed_shapes: dict[str, list[int]] = field(default_factory=dict)  # of the inputs that have symbolic sizes
     changes: list[Change] = field(default_factory=list)
+    replacements: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for each removed node
+    dense_blocks: list[DenseBlock] = field(default_factory=list)
     tidied: Counter[str] = field(default_factory=Counter)  # edits, by pass
     near_misses: list[NearMiss] = field(default_factory=list)
     verification: Verification | None = None
@@ -135,3 +167,13 @@ class Report:
     @property
     def new_kernels(self) -> list[str]:
         return sorted(self.after.kernels - self.before.kernels)
+
+    def to_json(self) -> str:
+        from dbb_onnx.report.as_json import to_json
+
+        return to_json(self)
+
+    def to_html(self) -> str:
+        from dbb_onnx.report.as_html import to_html  # which loads the template engine
+
+        return to_html(self)

@@ -1,0 +1,177 @@
+"""Why what is left of a graph was left. Worked out after a round that changed nothing."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import combinations
+
+from dbb_onnx.algebra import cost
+from dbb_onnx.algebra.form import SEQUENCE, BorderRefusal, Form
+from dbb_onnx.algebra.term import Kind, Term
+from dbb_onnx.graph.builder import FILTER_OPS
+from dbb_onnx.graph.facts import SMALL
+from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.merge.ledger import Option
+from dbb_onnx.merge.planner import Planner
+from dbb_onnx.passes.conv_bn import AFFINE_OPS
+from dbb_onnx.report.record import NearMiss
+
+BORDER_REMEDY = "pad the input of the 1x1 instead, or use --with border-term"
+LONGEST_BRANCH = 8
+Found = Iterator[tuple[Node | None, NearMiss]]
+
+
+def near_misses(graph: Graph, planner: Planner) -> list[NearMiss]:
+    """In the graph's order, one for a node at most."""
+    found: dict[Node | None, NearMiss] = {}
+    for node, miss in (*_refused(planner), *_shared(planner), *_weighed(planner), *_not_linear(graph, planner)):
+        found.setdefault(node, miss)
+    return [replace(found[node], node=node.label) for node in graph.nodes if node in found]
+
+
+def _miss(reason: str, remedy: str = "", detail: str = "") -> NearMiss:
+    return NearMiss("", reason, remedy, detail)
+
+
+def _what_if(
+    planner: Planner, pinned: set[Tensor], past_border: Callable[[Form], Form] | None = None
+) -> dict[Tensor, tuple[Option, list[Node]]]:
+    links = copy.copy(planner.links)
+    links.pinned, links.refusals = pinned, {}
+    other = Planner(links, planner.enabled, past_border)
+    return {tensor: (option, other.nodes(option)) for tensor, option in other.plan().items()}
+
+
+def _is_by_a_filter(node: Node) -> bool:
+    near = [
+        node,
+        *(tensor.producer for tensor in node.inputs),
+        *(reader for tensor in node.outputs for reader in tensor.readers),
+    ]
+    near += [tensor.producer for other in near if other and other.op in AFFINE_OPS for tensor in other.inputs]
+    near += [reader for tensor in node.inputs if tensor.is_data for reader in tensor.readers[:LONGEST_BRANCH]]
+    return any(other and other.op in FILTER_OPS for other in near)
+
+
+def _refused(planner: Planner) -> Found:
+    """A border gets its remedy only where mending it would merge something."""
+    refusals = planner.links.refusals
+    borders = {node for node, why in refusals.items() if isinstance(why, BorderRefusal) and why.with_zeros}
+    merges = _what_if(planner, planner.links.pinned, lambda form: replace(form, biased=0)).values() if borders else ()
+    mendable = borders & {node for option, nodes in merges if SEQUENCE in option.form.transforms for node in nodes}
+    for node, why in refusals.items():
+        if why.reason and (why.remedy or _is_by_a_filter(node)):
+            yield node, _miss(why.reason, BORDER_REMEDY if node in mendable else why.remedy)
+
+
+def _shared(planner: Planner) -> Found:
+    """Tensors that would merge away, if only linear nodes read them."""
+    links = planner.links.links
+    shared = {
+        tensor
+        for link in links.values()
+        for tensor in link.inputs
+        if tensor in planner.links.pinned and tensor in links
+    }
+    merges = _what_if(planner, planner.links.pinned - shared) if shared else {}
+    for root, (_, nodes) in merges.items():
+        for tensor in (tensor for node in nodes for tensor in node.outputs if tensor in shared and tensor is not root):
+            other = next((reader for reader in tensor.readers if reader.outputs[0] not in links), None)
+            if tensor.protected or other is None:
+                yield tensor.producer, _miss("its result is an output, or is kept by name, so it has to stay")
+            else:
+                yield (
+                    tensor.producer,
+                    _miss("something else reads its result too, so it has to stay", detail=f"{other.op} does"),
+                )
+
+
+def _weighed(planner: Planner) -> Found:
+    """Merges that the algebra considered."""
+    seen = set()
+    for tensor, options in planner.options.items():
+        for option in options:
+            terms = option.form.terms
+            if (
+                len(option.parts) == 1
+                and planner.links.links[tensor].sweeps is None
+                and SEQUENCE in option.form.transforms
+            ):
+                apart = planner.ledger.recipes[tensor].price.cost + sum(map(cost.term, option.parts[0].form.terms))
+                if (times := sum(map(cost.term, terms)) / apart) > 1:
+                    yield tensor.producer, _dearer("it with the one before it", times)
+            for a, b in combinations(terms if len(option.parts) > 1 else (), 2):
+                key = (a.source, a.filter[:3], b.filter[:3])
+                if a.source == b.source and max(a.filter.kind, b.filter.kind) > Kind.SCALE and key not in seen:
+                    seen.add(key)
+                    yield tensor.producer, _apart(a, b)
+
+
+def _dearer(what: str, times: float) -> NearMiss:
+    return _miss(f"merging {what} would be exact, but slower", detail=f"about {times:.1f} times the work")
+
+
+def _apart(a: Term, b: Term) -> NearMiss:
+    """Why two branches on one tensor did not join."""
+    if both := a.filter.plus(b.filter, a.source.lengths):
+        times = cost.term(Term(a.source, both)) / (cost.term(a) + cost.term(b) + cost.joining(a, b))
+        return _dearer("its branches", times)
+    pairs = list(zip(a.filter.window, b.filter.window, strict=True))
+    if any(p.stride != q.stride for p, q in pairs):
+        return _miss("its branches have different strides")
+    if any(axis.mode.startswith("SAME") for pair in pairs for axis in pair):
+        return _miss(
+            "under SAME padding, how its branches line up depends on the size",
+            "export with explicit pads or a fixed size",
+        )
+    return _miss("its branches are windows of different kinds or sizes")
+
+
+def _not_linear(graph: Graph, planner: Planner) -> Found:
+    links = planner.links
+    for node in graph.nodes:
+        readers = [reader for tensor in node.outputs for reader in tensor.readers]
+        if node in links.fused and node.op in AFFINE_OPS and any(tensor.fact.constant for tensor in node.inputs):
+            if any(reader.op in FILTER_OPS for reader in readers):
+                yield (
+                    node,
+                    _miss(
+                        "it is part of an activation or LayerNorm that runtimes fuse, and folding it would hide that"
+                    ),
+                )
+        elif node.op in AFFINE_OPS and (default := next((t for t in node.inputs if t.is_overridable), None)):
+            refusal = default.not_constant()
+            yield node, _miss(refusal.reason, refusal.remedy)
+        elif node.op == "QuantizeLinear" and node.inputs[0] in links.links:
+            yield node, _miss("it rounds the tensor, which is not linear", "merge before you quantize")
+        elif node.op == "Pad" and any(reader.op == "MaxPool" for reader in readers):
+            yield node, _miss("its values can win the maximum after it, which a MaxPool's own padding never does")
+        elif (
+            node.op in ("ConstantOfShape", "Tile", "Expand")
+            and node.outputs[0].fact.constant
+            and node.outputs[0].fact.elements > SMALL
+        ):
+            yield node, _miss("storing its result would make the file larger")
+    for tensor, options in planner.options.items():
+        for option in (option for option in options if len(option.parts) > 1):
+            filtered = {term.source.tensor for term in option.form.terms if term.filter.kind > Kind.SCALE}
+            for source in (source for source in option.sources if source not in links.links and source.producer):
+                if (
+                    source.producer not in links.refusals
+                    and source.producer
+                    and not filtered.isdisjoint(_ancestors(source))
+                ):
+                    yield (
+                        tensor.producer,
+                        _miss(
+                            f"one of its branches passes through {source.producer.op}, which no kernel can stand for"
+                        ),
+                    )
+
+
+def _ancestors(tensor: Tensor) -> list[Tensor]:
+    chain = [tensor]
+    while len(chain) <= LONGEST_BRANCH and (node := chain[-1].producer) and node.inputs:
+        chain.append(node.inputs[0])
+    return chain[1:]

@@ -1,0 +1,61 @@
+"""The DenseNet paper's view of a dense block: how strongly each layer reads each earlier one."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+
+from dbb_onnx.algebra.size import guess
+from dbb_onnx.errors import Refusal
+from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.merge.fused import POINTWISE
+from dbb_onnx.passes.kernels import filter_form
+from dbb_onnx.report.record import DenseBlock
+
+# What may stand between a Concat and the layer that reads it.
+KEEP_CHANNELS = POINTWISE | {
+    "BatchNormalization",
+    "AveragePool",
+    "GlobalAveragePool",
+    "ReduceMean",
+    "Flatten",
+    "Reshape",
+}
+FEWEST_LAYERS, MOST_LAYERS, LONGEST_WAY = 3, 256, 6
+
+
+def dense_blocks(graph: Graph) -> list[DenseBlock]:
+    features: dict[Tensor, list[Tensor]] = {}  # of each Concat on channels, flattened
+    readers: dict[Tensor, dict[int, tuple[Node, list[Tensor]]]] = defaultdict(dict)  # by first feature, and by number
+    for node in graph.nodes:
+        if node.op == "Concat" and node.attributes.get("axis") == 1 and all(t.fact.shape for t in node.inputs):
+            parts = [part for tensor in node.inputs for part in features.get(tensor, [tensor])]
+            features[node.outputs[0]] = parts if len(parts) <= MOST_LAYERS else node.outputs[:1]
+        elif node.op in ("Conv", "Gemm"):
+            for tensor in _way_back(node.inputs[0]):
+                parts = features.get(tensor, [tensor])
+                readers[parts[0]].setdefault(len(parts), (node, parts))
+    blocks = []
+    for layers in (layers for layers in readers.values() if len(layers) >= FEWEST_LAYERS):
+        sources = layers[max(layers)][1]
+        with suppress(Refusal):
+            columns = {
+                node.label: _strengths(node, parts) for node, parts in layers.values() if parts == sources[: len(parts)]
+            }
+            blocks.append(DenseBlock([source.name for source in sources], list(columns), list(columns.values())))
+    return blocks
+
+
+def _way_back(tensor: Tensor) -> list[Tensor]:
+    way = [tensor]
+    while len(way) <= LONGEST_WAY and (node := way[-1].producer) and node.op in KEEP_CHANNELS:
+        way.append(node.inputs[0])
+    return way
+
+
+def _strengths(layer: Node, sources: list[Tensor]) -> list[float]:
+    form, ends = filter_form(layer), np.cumsum([guess(source.fact.dims[1]) for source in sources])
+    if form is None or form.terms[0].filter.wiring.fan_in != ends[-1]:
+        raise Refusal("the layer does not read the Concat channel for channel")
+    return [float(np.abs(part).mean()) for part in np.split(form.terms[0].filter.weight.get(), ends[:-1], axis=1)]
