@@ -1,5 +1,6 @@
 """dbb-onnx beside other optimizers: what each writes, and what each costs. Run `python -m benchmarks.peers --help`."""
 
+import json
 import sys
 from pathlib import Path
 from statistics import geometric_mean
@@ -40,20 +41,28 @@ class Row(NamedTuple):
     usage: Usage | None
 
 
-def measure(name: str, folder: Path, provider: str, batch: int, timeout: float) -> dict[str, Row]:
-    trained, hand = networks.exported(name, folder, batch=batch)
-    files = {"input": trained} | ({"by hand": hand} if hand else {})
-    outputs = {tool: trained.with_suffix(f".{tool.replace(' ', '')}.onnx") for tool in TOOLS}
+def run_tools(trained: Path, outputs: dict[str, Path], timeout: float) -> dict[str, Usage]:
     usages: dict[str, Usage] = {}
     for turn in range(3):
         for tool, command in TOOLS.items():
             is_due = turn == 0 or (tool in usages and usages[tool].seconds < REPEATED_UNDER)
             if is_due and (used := usage([*command, trained, outputs[tool]], timeout)):
                 usages[tool] = min(used, usages.get(tool, used))
+    return usages
+
+
+def measure(name: str, folder: Path, provider: str, batch: int, timeout: float, reuse: bool) -> dict[str, Row]:
+    trained, hand = networks.exported(name, folder, batch=batch)
+    files = {"input": trained} | ({"by hand": hand} if hand else {})
+    outputs = {tool: trained.with_suffix(f".{tool.replace(' ', '')}.onnx") for tool in TOOLS}
+    record = trained.with_suffix(".json")
+    if not (reuse and record.exists()):
+        record.write_text(json.dumps(run_tools(trained, outputs, timeout)))
+    usages = {tool: Usage(*used) for tool, used in json.loads(record.read_text()).items()}
     checks = {tool: dbb_onnx.verify(trained, outputs[tool], providers=[provider]) for tool in usages}
     files |= {tool: outputs[tool] for tool in usages if checks[tool].error < float("inf")}
 
-    races = [dbb_onnx.bench(*files.values(), provider=provider, threads=threads, seconds=5) for threads in (1, 0)]
+    races = [dbb_onnx.bench(*files.values(), provider=provider, threads=threads, seconds=4) for threads in (1, 0)]
     return {
         label: Row(
             sum(node.op_type == "Conv" for node in onnx.load(path).graph.node),
@@ -105,12 +114,15 @@ def chart(results: dict[str, dict[str, Row]]) -> Figure:
 @click.option("--folder", type=click.Path(file_okay=False, path_type=Path), default="runs/benchmarks")
 @click.option("--provider", type=click.Choice(["cpu", "cuda"]), default="cpu")
 @click.option("--batch", type=click.IntRange(1), default=1)
-@click.option("--timeout", type=float, default=180.0, help="Seconds that a tool may take.")
-def main(names: tuple[str, ...], folder: Path, provider: str, batch: int, timeout: float) -> None:
+@click.option("--timeout", type=float, default=60.0, help="Seconds that a tool may take.")
+@click.option(
+    "--reuse", is_flag=True, help="Keep the tools' outputs and costs from the last run, and time only the models."
+)
+def main(names: tuple[str, ...], folder: Path, provider: str, batch: int, timeout: float, reuse: bool) -> None:
     """Export the networks, run each optimizer on each, and write peers.md and peers.svg to the folder."""
     results = {}
     for name in names or networks.NAMES:
-        results[name] = measure(name, folder, provider, batch, timeout)
+        results[name] = measure(name, folder, provider, batch, timeout, reuse)
         click.echo(f"{name}: {lead(results[name]):.2f}x")
         (folder / "peers.md").write_text(table(results))
     chart(results).savefig(folder / "peers.svg", metadata={"Date": None})

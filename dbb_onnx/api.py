@@ -17,7 +17,7 @@ from dbb_onnx.errors import InputError, Refusal, VerificationError
 from dbb_onnx.graph import protos
 from dbb_onnx.graph.reading import ModelOrPath, open_model
 from dbb_onnx.graph.scope import InputShapes, ModelScope
-from dbb_onnx.graph.storage import Storage, is_external, locations
+from dbb_onnx.graph.storage import Storage, is_external
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.graph.writing import save
 from dbb_onnx.passes.base import Pass
@@ -88,6 +88,7 @@ def optimize(
     rewrites: Sequence[UserRewrite] = (),
     input_shapes: InputShapes | None = None,
     explain: bool = False,
+    load_weights: bool = True,
     verify: bool = True,
     strict: bool = False,
     inputs: Inputs | None = None,
@@ -100,19 +101,22 @@ def optimize(
 
     `preset`, `only`, `skip` and `extra` choose passes, `rewrites` adds your own, and `keep` protects tensors.
     `input_shapes` and `inputs` give sizes and data to work at. `explain` adds branch shares and dense blocks to
-    the report. Raises `InputError` for bad input. Raises `VerificationError` if the result differs or, with
-    `strict`, if anything went unchecked; nothing is written then.
+    the report. `load_weights=False` saves memory where the returned model is not needed.
+
+    Raises `InputError` for bad input. Raises `VerificationError` if the result differs or, with `strict`, if
+    anything went unchecked; nothing is written then.
     """
     passes = _passes(preset, only, skip, extra, rewrites)
     if not verify and (strict or providers or custom_ops or rtol is not None or atol is not None):
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
     settings = _settings(providers, custom_ops, rtol, atol) if verify else None
     original, storage = open_model(model)
-    data_files = storage.data_files(original) if verify or output is not None or storage.model else set()
-    if output is not None:
-        check_writable(Path(output), data_files)
-    elif storage.model is None and locations(original):
+    if not storage.is_complete:
+        if verify or output is not None:
+            raise InputError("The model's external weights are not loaded; pass its path instead of the model.")
         log.warning("Weights in external files are not loaded, so their nodes stay as they are; pass the model's path.")
+    if output is not None:
+        check_writable(Path(output), storage.data_files)
     feed = read_inputs(inputs, original)
     scope = ModelScope(original, storage, _several(keep), _shapes(input_shapes, feed))
 
@@ -127,12 +131,12 @@ def optimize(
         if failure := verification.failure(strict):
             raise VerificationError(failure, verification)
 
-    if output is not None:
-        log.info("Writing")
-        save(result, Path(output), storage, data_files)
-    elif data_files:
+    if load_weights and storage.model and (output is None or not storage.data_files):
         for tensor in filter(is_external, protos.tensors(result)):
             storage.load(tensor)
+    if output is not None:
+        log.info("Writing")
+        save(result, Path(output), storage)
     return Result(result, report)
 
 
@@ -187,7 +191,7 @@ def bench(
     runners = []
     for name, model in zip(names, models, strict=True):
         try:
-            runners.append(target.runner(*open_model(model)))
+            runners.append(target.runner(*open_model(model, in_place=False)))
         except (RunError, Refusal) as error:
             raise InputError(f"'{name}' does not run: {error}; --input-shape may help.") from error
     log.info("Timing")

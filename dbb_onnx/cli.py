@@ -1,5 +1,6 @@
 """The `dbb-onnx` command: parses, calls the API and prints."""
 
+import atexit
 import gc
 import json
 from collections.abc import Callable
@@ -51,6 +52,7 @@ def main() -> None:
       dbb-onnx optimize trained.onnx deployed.onnx
     """
     gc.set_threshold(100_000)  # a graph is many long-lived objects, which the default scans again and again
+    atexit.register(gc.freeze)  # and once more on the way out
 
 
 def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
@@ -147,7 +149,9 @@ def optimize(
     """
     files = ReportFiles(json_file, html_file, beside=[model, output])
     with progress(quiet):
-        report = dbb_onnx.optimize(model, output, explain=bool(json_file or html_file), **options).report
+        report = dbb_onnx.optimize(
+            model, output, explain=bool(json_file or html_file), load_weights=False, **options
+        ).report
         files.write(report)
     console = Console(quiet=quiet)
     print_summary(console, report)

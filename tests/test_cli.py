@@ -1,4 +1,3 @@
-from dbb_onnx.cli import main
 import json
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from click.testing import CliRunner
 from helpers import BLOCK, SAMPLE, assert_same, command, ops, parse
 
 import dbb_onnx
+from dbb_onnx.cli import main
 from dbb_onnx.pipeline import PASSES
 from dbb_onnx.timing import race
 

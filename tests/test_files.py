@@ -321,3 +321,25 @@ def test_a_node_name_that_is_not_utf_8():
     assert ops(apply_passes(onnx.load_from_string(model.SerializeToString().replace(b"QQ", b"\xff\xfe")))) == {
         "Conv": 1
     }
+
+
+@pytest.mark.parametrize("output", ["in.onnx", "out.onnx"])
+def test_large_weights_pass_through_the_file_unchanged(output, tmp_path):
+    model = parse(WIDE.replace("16", "64"))
+    model.graph.initializer[2].doc_string = "kept"
+    model.graph.initializer.append(helper.make_tensor("typed", TensorProto.FLOAT, [20_000], np.arange(20_000)))
+    model.graph.output.append(helper.make_tensor_value_info("typed", TensorProto.FLOAT, [20_000]))
+    onnx.save(model, tmp_path / "in.onnx")
+    assert not open_model(tmp_path / "in.onnx")[0].graph.initializer[0].raw_data
+    assert optimize(tmp_path / "in.onnx").model == apply_passes(model)
+    assert command("optimize", tmp_path / "in.onnx", tmp_path / output, "--strict").exit_code == 0
+    assert onnx.load(tmp_path / output) == apply_passes(model)
+    assert contents(tmp_path).keys() == {"in.onnx", output}
+
+
+def test_a_file_cut_at_any_point_is_bad_input(tmp_path):
+    data = parse(WIDE.replace("16", "64")).SerializeToString()
+    for length in [*range(1, 400), *range(400, len(data) - 20, 9973)]:
+        (tmp_path / "in.onnx").write_bytes(data[:length])
+        with pytest.raises(InputError):
+            open_model(tmp_path / "in.onnx")

@@ -10,27 +10,28 @@ from onnx import ModelProto
 
 from dbb_onnx.graph import protos
 from dbb_onnx.graph.storage import Storage, is_external, point_to
-from dbb_onnx.graph.writing import INLINE_BYTES, needs_data_file, save
+from dbb_onnx.graph.writing import INLINE_BYTES, is_too_large, save
 
 
 @contextmanager
 def loadable(model: ModelProto, storage: Storage) -> Iterator[tuple[ModelProto, Path | None]]:
     """The model in a state that can be serialized, with the folder that holds its data files."""
-    files, is_large = storage.data_files(model), needs_data_file(model)
-    if not (files or is_large):
+    tensors = list(protos.tensors(model))
+    is_large = is_too_large(tensor for tensor in tensors if not is_external(tensor))
+    if not (is_large or any(map(is_external, tensors))):
         yield model, None
         return
     copy = ModelProto()
     copy.CopyFrom(model)
     if is_large:
         with TemporaryDirectory() as folder:
-            save(copy, Path(folder, "model.onnx"), storage, files)
+            save(copy, Path(folder, "model.onnx"), storage)
             yield copy, Path(folder)
         return
     # Links are resolved here, where they were checked; onnxruntime refuses those that leave the folder.
-    root = Path(commonpath([path.parent for path in files]))
-    for tensor in filter(is_external, protos.tensors(copy)):
-        path, offset, length = storage.locate(tensor)
+    extents = [(tensor, storage.locate(tensor)) for tensor in protos.tensors(copy) if is_external(tensor)]
+    root = Path(commonpath([extent.path.parent for _, extent in extents]))
+    for tensor, (path, offset, length) in extents:
         if length <= INLINE_BYTES:  # shape inference cannot read a data file
             storage.load(tensor)
         else:

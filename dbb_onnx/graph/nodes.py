@@ -13,7 +13,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.facts import Fact
-from dbb_onnx.graph.protos import STANDARD_DOMAINS
+from dbb_onnx.graph.protos import CONTROL_FLOW, STANDARD_DOMAINS
 
 UNKNOWN = Fact()
 
@@ -115,7 +115,7 @@ class Node(_ByIdentity, gs.Node):
 
     @property
     def has_bodies(self) -> bool:
-        return self.op in ("If", "Loop", "Scan", "SequenceMap")
+        return self.op in CONTROL_FLOW
 
     @property
     def in_call(self) -> bool:

@@ -83,6 +83,12 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
     return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)
 
 
+def _sum(data: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+    chosen = () if axes is None else tuple(np.ravel(axes))
+    wide = data.astype(np.int64 if data.dtype.kind == "i" else np.float64)
+    return wide.sum(chosen or (() if noop_with_empty_axes else None), keepdims=bool(keepdims)).astype(data.dtype)
+
+
 def _filled(shape: Array, value: TensorProto | None = None) -> Array:
     fill = np.float32(0) if value is None else numpy_helper.to_array(value).reshape(())
     return np.broadcast_to(fill, shape.tolist())
@@ -110,6 +116,7 @@ NUMPY_OPS: dict[str, Callable[..., Any]] = {
     "Pad": _pad,
     "Range": _range,
     "Reciprocal": lambda data: np.ones((), data.dtype) / data,
+    "ReduceSum": _sum,
     "Reshape": _reshape,
     "ScatterND": _scatter,
     "Shape": lambda data, start=0, end=None: np.array(data.shape[start:end], np.int64),

@@ -9,11 +9,15 @@ from dbb_onnx import limits
 from dbb_onnx.errors import InputError
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_PLAIN = frozenset({AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING})
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:
     """The subgraphs in a node's attributes."""
     found: list[GraphProto] = []
+    if node.op_type not in CONTROL_FLOW and not node.domain:
+        return found
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
             found.append(attribute.g)
@@ -40,18 +44,22 @@ def all_scopes(model: ModelProto) -> list[GraphProto | FunctionProto]:
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor that a model stores, wherever it is."""
-    for scope in all_scopes(model):
+    pending: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
+    for scope in pending:
         sparse: list[SparseTensorProto] = []
         if isinstance(scope, GraphProto):
             yield from scope.initializer
             sparse += scope.sparse_initializer
-        for attribute in (attribute for node in scope.node for attribute in node.attribute):
-            if attribute.type == AttributeProto.TENSOR and not attribute.ref_attr_name:
+        for attribute in [attribute for node in scope.node for attribute in node.attribute]:
+            if (kind := attribute.type) in _PLAIN or attribute.ref_attr_name:
+                continue
+            if kind == AttributeProto.TENSOR:
                 yield attribute.t
-            elif attribute.type == AttributeProto.TENSORS:
-                yield from attribute.tensors
-            elif attribute.type == AttributeProto.SPARSE_TENSOR and not attribute.ref_attr_name:
+            elif kind == AttributeProto.SPARSE_TENSOR:
                 sparse.append(attribute.sparse_tensor)
+            else:
+                yield from attribute.tensors
+                pending += [attribute.g] if kind == AttributeProto.GRAPH else attribute.graphs
         for tensor in sparse:
             yield from (tensor.values, tensor.indices)
 

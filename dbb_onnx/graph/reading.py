@@ -1,5 +1,6 @@
 """Read an ONNX file, or say plainly what is wrong with it. External weights stay on disk."""
 
+import mmap
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -8,6 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from dbb_onnx.errors import InputError
+from dbb_onnx.graph import wire
 from dbb_onnx.graph.storage import Storage
 
 ModelOrPath: TypeAlias = ModelProto | str | os.PathLike[str]
@@ -22,21 +24,21 @@ _IMPOSTORS = {
 }
 
 
-def open_model(given: ModelOrPath) -> tuple[ModelProto, Storage]:
+def open_model(given: ModelOrPath, in_place: bool = True) -> tuple[ModelProto, Storage]:
     if isinstance(given, ModelProto):
         model, storage, name = given, Storage(), "The model"
     elif isinstance(given, str | os.PathLike):
         path = Path(given)
-        model, storage, name = parse(path), Storage(path.absolute()), f"'{path}'"
+        model, storage, name = parse(path, in_place), Storage(path.absolute()), f"'{path}'"
     else:
         raise InputError(f"Expected an onnx.ModelProto or a path, not {type(given).__name__}.")
     if not model.HasField("graph") or not (model.opset_import or model.ir_version in (1, 2)):
         raise InputError(f"{name} has no graph or no opset, so it is truncated or not ONNX; copy or export it again.")
-    storage.check(model)
-    return model, storage
+    return model, storage.checked(model)
 
 
-def parse(path: Path) -> ModelProto:
+def parse(path: Path, in_place: bool = True) -> ModelProto:
+    """With `in_place`, large weights stay in the file."""
     try:
         with path.open("rb") as file:
             head = file.peek(32)[:32]
@@ -49,7 +51,10 @@ def parse(path: Path) -> ModelProto:
                 raise InputError(
                     f"'{path}' is over 2 GB or is a device, so it is no ONNX file; give the model, not its data."
                 )
-            return ModelProto.FromString(file.read())
+            if not (in_place and path.is_file()):
+                return ModelProto.FromString(file.read())
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return wire.read(data, path.name)
     except OSError as error:
         raise InputError(f"Cannot read '{path}': {error.strerror}; check the path.") from error
     except DecodeError as error:

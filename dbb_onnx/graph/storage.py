@@ -14,6 +14,7 @@ from dbb_onnx.graph import protos
 
 # Types that pack several elements into a byte.
 _BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
+_TYPES = frozenset(helper.get_all_tensor_dtypes())
 
 
 class Extent(NamedTuple):
@@ -42,6 +43,8 @@ def locations(model: ModelProto) -> set[str]:
 
 def byte_size(tensor: TensorProto) -> int:
     bits = _BITS.get(TensorProto.DataType.Name(tensor.data_type))
+    if tensor.data_type == TensorProto.STRING:
+        return sum(map(len, tensor.string_data))
     return -(-prod(tensor.dims) * (bits or 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize) // 8)
 
 
@@ -50,6 +53,8 @@ class Storage:
     """`model` is the model's file. A model from memory has none, so its external tensors cannot be read."""
 
     model: Path | None = None
+    data_files: frozenset[Path] = frozenset()  # apart from the model's own file
+    is_complete: bool = True  # false if there are external tensors that cannot be read
 
     def can_read(self, tensor: TensorProto) -> bool:
         return self.model is not None or not is_external(tensor)
@@ -86,9 +91,6 @@ class Storage:
             )
         return Extent(path, offset, length)
 
-    def data_files(self, model: ModelProto) -> set[Path]:
-        return {self.locate(tensor).path for tensor in protos.tensors(model) if is_external(tensor)}
-
     def load(self, tensor: TensorProto) -> None:
         """Move an external tensor's bytes into it."""
         path, offset, length = self.locate(tensor)
@@ -96,19 +98,22 @@ class Storage:
         tensor.ClearField("data_location")
         del tensor.external_data[:]
 
-    def check(self, model: ModelProto) -> None:
-        """Refuse a model whose tensors do not hold what their shapes promise."""
+    def checked(self, model: ModelProto) -> "Storage":
+        """With its data files. Refuses a model whose tensors do not hold what their shapes promise."""
+        files, is_complete = set(), True
         for tensor in protos.tensors(model):
-            if tensor.data_type not in helper.get_all_tensor_dtypes() or min(tensor.dims, default=0) < 0:
+            if tensor.data_type not in _TYPES or min(tensor.dims, default=0) < 0:
                 raise InputError(f"Tensor '{tensor.name}' has no valid type or shape; export the model again.")
             if is_external(tensor):
                 if self.model:
-                    self.locate(tensor)
+                    files.add(self.locate(tensor).path)
+                is_complete = self.model is not None
             elif tensor.HasField("raw_data"):
                 _expect(tensor, len(tensor.raw_data), byte_size(tensor), "bytes")
             elif TensorProto.DataType.Name(tensor.data_type) not in (*_BITS, "COMPLEX64", "COMPLEX128"):
                 found = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
                 _expect(tensor, found, prod(tensor.dims), "values")
+        return Storage(self.model, frozenset(files - {self.model and self.model.resolve()}), is_complete)
 
 
 def _expect(tensor: TensorProto, found: int, needed: int, unit: str) -> None:

@@ -1,8 +1,9 @@
 """Write a model and its data so that, whenever the process stops, the path holds one whole model."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -11,32 +12,31 @@ from onnx import ModelProto, TensorProto
 
 from dbb_onnx.atomic import beside, durable, writing
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph import protos
+from dbb_onnx.graph import protos, wire
 from dbb_onnx.graph.facts import INDICES
 from dbb_onnx.graph.reading import PROTOBUF_LIMIT, parse
-from dbb_onnx.graph.storage import Extent, Storage, byte_size, is_external, locations, point_to
+from dbb_onnx.graph.storage import Storage, byte_size, is_external, locations, point_to
 
 INLINE_BYTES = 1024  # smaller tensors stay in the model, where shape inference needs them
 ALIGNMENT = 64
 CHUNK = 1 << 24
 
 
-def needs_data_file(model: ModelProto) -> bool:
-    inline = sum(
-        byte_size(t) for t in protos.tensors(model) if not is_external(t) and t.data_type != TensorProto.STRING
-    )
-    return inline > 0.95 * PROTOBUF_LIMIT
+def is_too_large(tensors: Iterable[TensorProto]) -> bool:
+    """For one file."""
+    return sum(map(byte_size, tensors)) > 0.95 * PROTOBUF_LIMIT
 
 
-def save(model: ModelProto, path: Path, storage: Storage, input_data: set[Path]) -> None:
+def save(model: ModelProto, path: Path, storage: Storage) -> None:
     """Weights go to a data file if the input had one, or if they must. `model` then refers to that file."""
     staged = [beside(path) for _ in range(4)]
     try:
         with writing(path):
-            if input_data or locations(model) or needs_data_file(model):
-                _save_with_data(model, path, storage, _data_path(path, storage, input_data), *staged)
+            if storage.data_files or is_too_large(protos.tensors(model)):
+                _save_with_data(model, path, storage, _data_path(path, storage), *staged)
             else:
-                _stage(model, staged[0], path)
+                with durable(staged[0], like=path) as file:
+                    wire.write(model, file, partial(_content, storage))
                 staged[0].replace(path)
     finally:
         final_model, interim_model, _, interim_data = staged
@@ -79,7 +79,7 @@ def _save_with_data(
     final_model.replace(path)
 
 
-def _data_path(path: Path, storage: Storage, input_data: set[Path]) -> Path:
+def _data_path(path: Path, storage: Storage) -> Path:
     """`NAME.data`, unless that file belongs to some other model than the one being replaced."""
     in_place = (
         storage.model is not None
@@ -89,7 +89,7 @@ def _data_path(path: Path, storage: Storage, input_data: set[Path]) -> Path:
     return next(
         data
         for data in options
-        if not data.exists() or (_names(path, data) and (in_place or data.resolve() not in input_data))
+        if not data.exists() or (_names(path, data) and (in_place or data.resolve() not in storage.data_files))
     )
 
 
@@ -108,12 +108,19 @@ def _belongs_in_data(tensor: TensorProto) -> bool:
 def _append(tensor: TensorProto, storage: Storage, file: BinaryIO) -> tuple[int, int]:
     file.write(bytes(-file.tell() % ALIGNMENT))
     offset = file.tell()
-    for chunk in _chunks(storage.locate(tensor)) if is_external(tensor) else [tensor.raw_data]:
-        file.write(chunk)
+    file.writelines(_chunks(tensor, storage))
     return offset, file.tell() - offset
 
 
-def _chunks(extent: Extent) -> Iterator[bytes]:
+def _content(storage: Storage, tensor: TensorProto) -> tuple[int, Iterator[bytes]] | None:
+    return (byte_size(tensor), _chunks(tensor, storage)) if is_external(tensor) or tensor.HasField("raw_data") else None
+
+
+def _chunks(tensor: TensorProto, storage: Storage) -> Iterator[bytes]:
+    if not is_external(tensor):
+        yield tensor.raw_data
+        return
+    extent = storage.locate(tensor)
     with extent.path.open("rb") as source:
         source.seek(extent.offset)
         for done in range(0, extent.length, CHUNK):
