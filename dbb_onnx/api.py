@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -24,9 +25,10 @@ from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.custom import UserRewrite, as_pass
 from dbb_onnx.pipeline import Pipeline, select
 from dbb_onnx.report.census import count_all
-from dbb_onnx.report.record import Counts, Latency, Report, Verification
+from dbb_onnx.report.record import Comparison, Counts, Latency, Report, Verification
 from dbb_onnx.runtime import RunError
 from dbb_onnx.timing import Target, latencies, race
+from dbb_onnx.tune.search import Candidate, Search
 
 __all__ = [
     "InputError",
@@ -96,19 +98,27 @@ def optimize(
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     rtol: float | None = None,
     atol: float | None = None,
+    tune: bool = False,
+    threads: int = 0,
+    tune_seconds: float = 60.0,
 ) -> Result:
     """Rewrite a model, verify the result and, given `output`, write it.
 
     `preset`, `only`, `skip` and `extra` choose passes, `rewrites` adds your own, and `keep` protects tensors.
     `input_shapes` and `inputs` give sizes and data to work at. `explain` adds branch shares and dense blocks to
-    the report. `load_weights=False` saves memory where the returned model is not needed.
+    the report. `load_weights=False` saves memory where the returned model is not needed. `tune` times
+    alternatives on one provider with `threads`, for about `tune_seconds` at most, and keeps the fastest.
 
     Raises `InputError` for bad input. Raises `VerificationError` if the result differs or, with `strict`, if
     anything went unchecked; nothing is written then.
     """
     passes = _passes(preset, only, skip, extra, rewrites)
-    if not verify and (strict or providers or custom_ops or rtol is not None or atol is not None):
+    if not verify and (strict or (providers and not tune) or custom_ops or rtol is not None or atol is not None):
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
+    if tune and len(set(_several(providers))) > 1:
+        raise InputError("Tuning is for one provider; give just one.")
+    if not tune and (threads, tune_seconds) != (0, 60.0):
+        raise InputError("Threads and a time budget are for tuning; add --tune or drop them.")
     settings = _settings(providers, custom_ops, rtol, atol) if verify else None
     original, storage = open_model(model)
     if not storage.is_complete:
@@ -118,18 +128,33 @@ def optimize(
     if output is not None:
         check_writable(Path(output), storage.data_files)
     feed = read_inputs(inputs, original)
-    scope = ModelScope(original, storage, _several(keep), _shapes(input_shapes, feed))
+    new_scope = partial(ModelScope, original, storage, _several(keep), _shapes(input_shapes, feed))
+    scope, verification = new_scope(), Verification()
+    check = RegionCheck(settings, verification) if settings else None
 
-    verification = Verification()
-    pipeline = Pipeline(passes, RegionCheck(settings, verification) if settings else None, explain)
-    result, report = pipeline.run(scope).to_model(), pipeline.report
-    if settings:
+    def rewritten(scope: ModelScope, check: RegionCheck | None, lean: float = 0.0) -> Candidate:
+        pipeline = Pipeline(passes, check, explain, lean)
+        return Candidate(pipeline.run(scope).to_model(), pipeline.report)
+
+    def compared(candidate: Candidate) -> list[Comparison]:
+        if not settings:
+            return []
         log.info("Verifying the whole model")
-        subjects = Subject(original, storage, report.before), Subject(result, storage, report.after)
-        verification.comparisons = compare_models(*subjects, settings, feed, scope.input_shapes)
-        report.verification = verification
-        if failure := verification.failure(strict):
-            raise VerificationError(failure, verification)
+        subjects = (
+            Subject(original, storage, candidate.report.before),
+            Subject(candidate.model, storage, candidate.report.after),
+        )
+        return compare_models(*subjects, settings, feed, scope.input_shapes)
+
+    result, report = default = rewritten(scope, check)
+    verification.comparisons = compared(default)
+    if settings and (failure := verification.failure(strict)):
+        raise VerificationError(failure, verification)
+    if tune:
+        target = Target(_several(providers)[0] if providers else "cpu", threads, scope.input_shapes)
+        search = Search(scope, target, tune_seconds, settings, lambda lean, check: rewritten(new_scope(), check, lean))
+        result, report = search.run(default, verification, compared)
+    report.verification = verification if settings else None
 
     if load_weights and storage.model and (output is None or not storage.data_files):
         for tensor in filter(is_external, protos.tensors(result)):

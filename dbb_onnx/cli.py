@@ -138,6 +138,11 @@ _verification_options = _together(
 @click.option("--verify/--no-verify", default=True, help="Compare with the original before writing. Default: on.")
 @click.option("--strict", is_flag=True, help="Also fail if a region was wrong or anything could not be compared.")
 @_verification_options
+@click.option("--tune", is_flag=True, help="Time exact alternatives on this machine, and keep the fastest.")
+@_threads_option
+@click.option(
+    "--tune-seconds", type=click.FloatRange(0, min_open=True), default=60.0, help="The time budget. Default: 60."
+)
 def optimize(
     model: str, output: str, json_file: Path | None, html_file: Path | None, quiet: bool, **options: Any
 ) -> None:

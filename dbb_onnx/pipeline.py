@@ -97,9 +97,11 @@ def select(
 class Pipeline:
     """One run over one model."""
 
-    def __init__(self, passes: Sequence[Pass], check: Check | None = None, explain: bool = False) -> None:
+    def __init__(
+        self, passes: Sequence[Pass], check: Check | None = None, explain: bool = False, lean: float = 0.0
+    ) -> None:
         self.passes, self.check, self.explain = passes, check, explain
-        self.report = Report()
+        self.lean, self.report = lean, Report()
         self._frozen: dict[str, NearMiss | None] = {}  # tensors whose rewrite failed, which are not tried again
 
     def run(self, scope: ModelScope) -> Graph:
@@ -130,7 +132,7 @@ class Pipeline:
         for _ in range(MOST_ROUNDS):
             log.info("Rewriting %s nodes", f"{len(graph.nodes):,}")
             edits = sum(self._apply(graph, _proposals(each, graph)) for each in self.passes if each.propose)
-            merger = Merger(graph, self.passes, self._frozen, self.explain)
+            merger = Merger(graph, self.passes, self._frozen, self.explain, self.lean)
             edits += self._apply(graph, merger.rewrites()) + len(merger.refused)
             self._frozen |= merger.refused
             for each in self.passes:

@@ -57,7 +57,8 @@ def term(term: Term) -> float:
         return 0.0 if kind is Kind.UNIT else sweep(elements(term))
     pixels_in, pixels_out = volume((source.batch, *source.lengths)), volume((source.batch, *term.lengths))
     steps = pixels_in if window and window[0].mode == "transposed" else pixels_out
-    return convolution(wiring.groups, wiring.fan_in, wiring.fan_out, windows.taps(window), pixels_in, pixels_out, steps)
+    work = convolution(wiring.groups, wiring.fan_in, wiring.fan_out, windows.taps(window), pixels_in, pixels_out, steps)
+    return work + source.lean * sweep(elements(term)) if source.lean else work
 
 
 def joining(a: Term, b: Term) -> float:

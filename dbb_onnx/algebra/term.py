@@ -35,6 +35,7 @@ class Source(NamedTuple):
     channels: int
     lengths: Shape
     ones: bool = False  # not the tensor itself, but one channel of ones with its extent
+    lean: float = 0.0  # passes over its result that each Conv is taken to cost extra; more merges more close calls
 
 
 class Kind(IntEnum):

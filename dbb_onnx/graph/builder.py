@@ -58,7 +58,7 @@ class Builder:
     def indices(self, role: str, values: Any) -> str:
         return self.constant(role, np.array(values, np.int64))
 
-    def finish(self, *passes: str, channel_axis: int = 1) -> Rewrite:
+    def finish(self, *passes: str, channel_axis: int | None = 1) -> Rewrite:
         self._nodes[-1].output[0] = self.tensor.name
         return Rewrite(
             self.tensor, self.replaced, self._nodes, self._constants, frozenset(passes), channel_axis, self.scope

@@ -40,7 +40,7 @@ class ModelScope:
         bindings = [b for info in model.training_info for b in (*info.initialization_binding, *info.update_binding)]
         self.trainable = {binding.key for binding in bindings}
         trained_on = {name for info in model.training_info for node in info.algorithm.node for name in node.input}
-        self.keep = {*keep, *self.trainable, *trained_on}
+        self.asked_to_keep, self.keep = keep, {*keep, *self.trainable, *trained_on}
 
     def fresh_name(self, wish: str) -> str:
         """A name that the model has never used, for a tensor or a node."""

@@ -29,7 +29,7 @@ class Rewrite:
     nodes: Sequence[NodeProto] = ()
     constants: Mapping[str, Array] = field(default_factory=dict)
     passes: frozenset[str] = frozenset()
-    channel_axis: int = 1  # so that a check can hold each channel to its own range
+    channel_axis: int | None = 1  # so that a check can hold each channel to its own range
     name: str = ""  # of the block
     author: str = "dbb-onnx"
     anatomy: Anatomy | None = None

@@ -15,11 +15,13 @@ from dbb_onnx.report.record import NearMiss
 
 
 class Merger:
-    def __init__(self, graph: Graph, passes: Sequence[Pass], frozen: Collection[str], explain: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, passes: Sequence[Pass], frozen: Collection[str], explain: bool, lean: float
+    ) -> None:
         enabled = [each.name for each in passes]
         past_border = border_term.unbiased if border_term.PASS.name in enabled else None
         self.graph, self.explain = graph, explain
-        self.planner = Planner(Links(graph, passes, frozen), enabled, past_border)
+        self.planner = Planner(Links(graph, passes, frozen), enabled, past_border, lean)
         self.refused: dict[str, NearMiss] = {}  # by tensor: planned, but the weights could not be stored
 
     def rewrites(self) -> list[Rewrite]:

@@ -31,10 +31,15 @@ INERTIA = 1.0  # added for each term written anew, so that a tie leaves the grap
 
 class Planner:
     def __init__(
-        self, links: Links, enabled: Collection[str], past_border: Callable[[Form], Form] | None = None
+        self,
+        links: Links,
+        enabled: Collection[str],
+        past_border: Callable[[Form], Form] | None = None,
+        lean: float = 0.0,
     ) -> None:
         """`past_border` gives another form to try when a form's bias is in the way of its padding."""
         self.links, self.enabled, self.past_border = links, frozenset(enabled), past_border
+        self.lean = lean
         self.options: dict[Tensor, list[Option]] = {}
         self.ledger = Ledger({tensor: self._as_it_is(tensor) for tensor in links.links}, links.pinned)
         self.forks = _forks(links)
@@ -69,7 +74,7 @@ class Planner:
         if link.sweeps is not None:
             return Recipe(sources, Price(link.sweeps * cost.sweep(volume(tensor.fact.dims)), link.sweeps))
         try:
-            (term,) = link.apply(source_form(sources[0], self.links.input_layout(tensor))).terms
+            (term,) = link.apply(source_form(sources[0], self.links.input_layout(tensor), self.lean)).terms
         except Refusal:
             return Recipe(sources, Price())
         return Recipe(sources, Price(cost.term(term), nodes=1, filters=1))
@@ -87,7 +92,7 @@ class Planner:
     def _seen_by(self, reader: Tensor, tensor: Tensor) -> list[Option]:
         """A tensor itself, and the options through which its reader may look past it."""
         layout = self.links.input_layout(reader)
-        options = [Option((tensor,), Price(), form=source_form(tensor, layout))]
+        options = [Option((tensor,), Price(), form=source_form(tensor, layout, self.lean))]
         if tensor not in self.links.pinned:
             options += [
                 option

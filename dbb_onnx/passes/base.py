@@ -47,11 +47,11 @@ class Pass:
     beyond_blocks: bool = False  # does what conversion by hand does not, so `--preset blocks` leaves it out
 
 
-def source_form(tensor: Tensor, layout: Layout) -> Form:
+def source_form(tensor: Tensor, layout: Layout, lean: float = 0.0) -> Form:
     """A tensor in terms of itself."""
     if len(layout) != len(tensor.fact.dims):
         raise Refusal("it has another rank")
     batch, channels, *lengths = (tensor.fact.dims[axis] for axis in layout)
     if not isinstance(channels, int) or not channels:
         raise Refusal("its number of channels is unknown")
-    return Form.of(Source(tensor, layout, batch, channels, tuple(lengths)), epsilon(tensor.fact.numpy_type))
+    return Form.of(Source(tensor, layout, batch, channels, tuple(lengths), lean=lean), epsilon(tensor.fact.numpy_type))

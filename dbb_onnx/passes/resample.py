@@ -57,7 +57,7 @@ def upsample_last(graph: Graph) -> Iterator[Rewrite]:
         if _cost(form, resize, conv_first=True) < _cost(form, resize, conv_first=False):
             build = Builder(graph, conv.outputs[0], [resize, conv])
             small = build.repeat([conv], conv.inputs[0], resize.inputs[0].name)
-            renamed = _with_channels(build, resize, form.channels)
+            renamed = with_channels(build, resize, form.channels)
             build.repeat([resize], resize.inputs[0], small, renamed)
             yield build.finish()
 
@@ -78,7 +78,7 @@ def _cost(conv: Form, resample: Node, conv_first: bool) -> float:
     return mixing + cost.sweep(pixels * (conv.channels if conv_first else source.channels))
 
 
-def _with_channels(build: Builder, resize: Node, channels: int) -> dict[str, str]:
+def with_channels(build: Builder, resize: Node, channels: int) -> dict[str, str]:
     """A Resize that is given sizes names the number of channels too, which the Conv has now changed."""
     sizes = resize.operand(3)
     axes = [

@@ -142,6 +142,22 @@ class Latency:
     runs: int
 
 
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    speedup: float  # of the whole model, over the choices before it
+
+
+@dataclass
+class Tuning:
+    provider: str
+    threads: int
+    choices: list[Choice] = field(default_factory=list)  # empty if the output is the default one
+    speedup: float = 1.0  # over the default output
+    fixed_shapes: dict[str, list[int]] = field(default_factory=dict)  # of inputs that had symbolic sizes
+    notes: list[str] = field(default_factory=list)
+
+
 @dataclass
 class Report:
     model: str = "model"  # its file name
@@ -154,6 +170,7 @@ class Report:
     dense_blocks: list[DenseBlock] = field(default_factory=list)
     tidied: Counter[str] = field(default_factory=Counter)  # edits, by pass
     near_misses: list[NearMiss] = field(default_factory=list)
+    tuning: Tuning | None = None
     verification: Verification | None = None
 
     @property

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from dbb_onnx.report.record import Change, Comparison, NearMiss, Report, Verification
+from dbb_onnx.report.record import Change, Comparison, NearMiss, Report, Tuning, Verification
 
 T = TypeVar("T")
 MOST_STEPS = 12
@@ -35,6 +35,8 @@ def headline(report: Report) -> str:
         return "Nothing is left to merge." if report.is_dry_run else "Found nothing to merge."
     merge, make = ("Would merge", "make") if report.is_dry_run else ("Merged", "made")
     folds = len(report.changes) - report.blocks
+    if not report.blocks:
+        return f"{'Would make' if report.is_dry_run else 'Made'} {many(folds, 'fold')}; there is no block to merge."
     return f"{merge} {many(report.blocks, 'block')}" + (f" and {make} {many(folds, 'other fold')}." if folds else ".")
 
 
@@ -45,13 +47,31 @@ def figures(report: Report) -> list[tuple[str, int, int]]:
 
 def remarks(report: Report) -> list[Line]:
     lines = []
-    if shapes := [f"{name}={','.join(map(str, shape))}" for name, shape in report.assumed_shapes.items()]:
-        lines.append(
-            f"Multiply-adds are for {' '.join(shapes[:3])}{' ...' * (len(shapes) > 3)}; symbolic sizes stay symbolic."
-        )
+    if report.assumed_shapes:
+        lines.append(f"Multiply-adds are for {_shapes(report.assumed_shapes)}; symbolic sizes stay symbolic.")
     for label, names in (("operators", report.new_operators), ("kernel sizes", report.new_kernels)):
         lines += [f"New {label}: {', '.join(names)}."] if names else []
-    return list(map(Line, lines))
+    return [*map(Line, lines), *(_tuning(report.tuning) if report.tuning else ())]
+
+
+def _shapes(shapes: dict[str, list[int]]) -> str:
+    words = [f"{name}={','.join(map(str, shape))}" for name, shape in shapes.items()]
+    return " ".join(words[:3]) + " ..." * (len(words) > 3)
+
+
+def _tuning(tuning: Tuning) -> list[Line]:
+    target = (
+        f"{tuning.provider.upper()} with {many(tuning.threads, 'thread') if tuning.threads else 'the default threads'}"
+    )
+    lines = [Line(f"Tuned for {target}: no alternative was kept, so this is the default output.")]
+    if tuning.choices:
+        choices = ", ".join(f"{choice.name} ({choice.speedup:.2f}x)" for choice in tuning.choices)
+        lines = [
+            Line(f"Tuned for {target}: {tuning.speedup:.2f}x as fast as the default output, by {choices}.", "good")
+        ]
+    if tuning.fixed_shapes:
+        lines.append(Line(f"The tuned model runs only at {_shapes(tuning.fixed_shapes)}.", "warning"))
+    return lines + [Line(f"While tuning, {note}.", "warning") for note in tuning.notes]
 
 
 def branches(change: Change) -> list[tuple[str, ...]]:

@@ -1,0 +1,160 @@
+"""Pad channel counts to whole blocks, so that a runtime can keep its blocked layout through Concats and odd widths.
+
+An added channel is a copy of its neighbour, so any operator may run on it, and a dense Conv gives it zero weight.
+Tensors that share their channels form a space. A Concat cuts its space where its parts meet, and each piece is padded.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra.size import guess, is_static
+from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.merge.fused import POINTWISE
+from dbb_onnx.passes.kernels import filter_form
+from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, with_channels
+
+ON_EACH_CHANNEL = POINTWISE | {*POOLS, "MaxPool", "GlobalMaxPool", "BatchNormalization"}
+
+
+def _channels(tensor: Tensor) -> int:
+    """Of an image, or zero."""
+    shape = tensor.fact.shape or ()
+    return shape[1] if len(shape) == 4 and isinstance(shape[1], int) else 0
+
+
+def _is_global_mean(node: Node) -> bool:
+    axes = (
+        node.inputs[1].value() if node.operand(1) and node.inputs[1].fact.constant else node.attributes.get("axes", ())
+    )
+    return node.op == "ReduceMean" and {axis % 4 for axis in axes} == {2, 3}
+
+
+def _role(node: Node) -> str | None:
+    """Whether a node is a "dense" Conv, a "concat" of channels, or treats "each" channel by itself."""
+    data = [tensor for tensor in node.inputs if tensor.is_data]
+    if len(node.outputs) != 1 or not data or not all(map(_channels, (*data, *node.outputs))):
+        return None
+    if node.op == "Concat":
+        return "concat" if node.attributes["axis"] in (1, -3) and data == list(node.inputs) else None
+    if node.op == "Conv" and (form := filter_form(node)):
+        wiring = form.terms[0].filter.wiring
+        return "dense" if wiring.groups == 1 else "each" if wiring.fan_in == wiring.fan_out == 1 else None
+    if node.op in RESIZES:
+        return "each" if is_spatial_resize(node) else None
+    known = all(tensor.is_data or tensor.fact.constant or not tensor.name for tensor in node.inputs)
+    alike = len({_channels(tensor) for tensor in (*data, *node.outputs)}) == 1
+    return (
+        "each"
+        if known and alike and (node.op in ON_EACH_CHANNEL or (node.op == "ReduceMean" and _is_global_mean(node)))
+        else None
+    )
+
+
+class _Sets:
+    def __init__(self) -> None:
+        self._parents: dict[Tensor, Tensor] = {}
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        while (parent := self._parents.get(tensor, tensor)) is not tensor:
+            self._parents[tensor], tensor = self._parents.get(parent, parent), parent
+        return tensor
+
+    def join(self, node: Node) -> None:
+        for tensor in (tensor for tensor in node.inputs if tensor.is_data):
+            self._parents[self[node.outputs[0]]] = self[tensor]
+
+
+def _orders(graph: Graph, roles: dict[Node, str], block: int) -> dict[Tensor, Array]:
+    """For each tensor to be padded, the old channel that each new one holds."""
+    spaces, families = _Sets(), _Sets()  # a family is the spaces that Concats tie together
+    for node, role in roles.items():
+        for sets in {"each": (spaces, families), "concat": (families,)}.get(role, ()):
+            sets.join(node)
+    images = [tensor for tensor in graph.tensors.values() if tensor.is_data and _channels(tensor)]
+    cuts = {spaces[tensor]: {0, _channels(tensor)} for tensor in images}
+    parts = [
+        (cuts[spaces[node.outputs[0]]], cuts[spaces[tensor]], start, start + _channels(tensor))
+        for node in roles
+        if roles[node] == "concat"
+        for tensor, start in zip(node.inputs, accumulate(map(_channels, node.inputs), initial=0), strict=False)
+    ]
+    count = 0
+    while count != (count := sum(map(len, cuts.values()))):
+        for whole, part, start, stop in parts:
+            whole |= {start + cut for cut in part}
+            part |= {cut - start for cut in whole if start < cut < stop}
+
+    padded: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for tensor in (tensor for tensor in images if any(cut % block for cut in cuts[spaces[tensor]])):
+        padded[families[tensor]].append(tensor)
+    return {
+        tensor: np.concatenate(
+            [np.arange(a, b + (a - b) % block).clip(max=b - 1) for a, b in pairwise(sorted(cuts[spaces[tensor]]))]
+        )
+        for family in padded.values()
+        if not any(t.protected or t.producer not in roles or not roles.keys() >= set(t.readers) for t in family)
+        for tensor in family
+    }
+
+
+def pad_channels(graph: Graph, block: int) -> Iterator[Rewrite]:
+    """Each rewrite ends in a Gather that takes the padding off, and which the next one leaves unread."""
+    roles = {node: role for node in graph.nodes if (role := _role(node))}
+    orders = _orders(graph, roles, block)
+    padded: dict[str, str] = {}
+    for node, role in roles.items():
+        data, result = node.inputs[0], node.outputs[0]
+        gate = _gate(node) if graph.scope.opset >= 13 else None
+        if result not in orders and data not in orders and node.op != "ReduceMean" and not gate:
+            continue
+        build, order = Builder(graph, result, [node]), orders.get(result, np.arange(_channels(result)))
+        names = {tensor.name: padded.get(tensor.name, tensor.name) for tensor in node.inputs}
+        if gate:
+            scales = build.constant("scales", np.array([1, 1, *result.fact.dims[2:]], np.float32))
+            modes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            names[gate.name] = build.node("Resize", names[gate.name], "", scales, **modes)
+        if node.op == "Conv":
+            name = _conv(build, node, names[data.name], orders.get(data) if role == "dense" else None, order)
+        elif node.op == "ReduceMean":  # which the blocked layout has no kernel for
+            name = build.node("GlobalAveragePool", names[data.name])
+        else:
+            names |= with_channels(build, node, len(order)) if node.op in RESIZES else _constants(build, node, order)
+            name = build.repeat([node], data, names[data.name], names)
+        if result in orders:
+            padded[result.name] = name
+            build.node("Gather", name, build.indices("channels", np.unique(order, return_index=True)[1]), axis=1)
+        yield build.finish("pad-channels")
+
+
+def _gate(node: Node) -> Tensor | None:
+    """The single pixel that a squeeze-and-excite Mul broadcasts, which the blocked layout cannot do."""
+    lengths = node.outputs[0].fact.dims[2:]
+    if node.op != "Mul" or lengths == (1, 1) or not is_static(lengths):
+        return None
+    return next((tensor for tensor in node.inputs if tensor.is_data and tensor.fact.dims[2:] == (1, 1)), None)
+
+
+def _conv(build: Builder, node: Node, data: str, reads: Array | None, writes: Array) -> str:
+    weight, *bias = (tensor.value()[writes] for tensor in node.operands[1:] if tensor.name)
+    if reads is not None:
+        weight = weight[:, reads]
+        weight[:, np.diff(reads, prepend=-1) == 0] = 0
+    attributes = node.attributes | ({"group": len(writes)} if node.attributes.get("group", 1) > 1 else {})
+    return build.node(
+        "Conv", data, build.constant("weight", weight), *(build.constant("bias", b) for b in bias), **attributes
+    )
+
+
+def _constants(build: Builder, node: Node, order: Array) -> dict[str, str]:
+    """New names for those of a node's constants that have a value for each channel."""
+    axis = 0 if node.op == "BatchNormalization" else -3
+    constants = [
+        t for t in node.inputs if t.fact.constant and len(t.fact.dims) >= -axis and guess(t.fact.dims[axis]) > 1
+    ]
+    return {tensor.name: build.constant("values", tensor.value().take(order, axis)) for tensor in constants}

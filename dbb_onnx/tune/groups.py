@@ -1,0 +1,54 @@
+"""Groups too narrow for a runtime's blocked layout, widened to fit it at the price of more multiply-adds."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra.lazy import Lazy
+from dbb_onnx.algebra.term import Filter, Kind, Term
+from dbb_onnx.algebra.window import POINT
+from dbb_onnx.algebra.wiring import Wiring
+from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph.facts import with_size
+from dbb_onnx.graph.nodes import Tensor
+from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.merge.emit import emit
+from dbb_onnx.passes.base import source_form
+from dbb_onnx.passes.kernels import filter_form
+
+
+def widen_groups(graph: Graph, block: int) -> Iterator[Rewrite]:
+    for node in graph.nodes:
+        form = filter_form(node) if node.op == "Conv" else None
+        if form is None or len(form.lengths) != 2:
+            continue
+        ((source, part),) = form.terms
+        wider = _wider(part.wiring, block)
+        if wider is None or part.wiring.fan_in == part.wiring.fan_out == 1:
+            continue
+        build = Builder(graph, node.outputs[0], [node])
+        if part.wiring.fan_in == 1:  # copy each channel in a wide 1x1, and the rest is depthwise
+            copies = Tensor(emit(_copies(node.inputs[0], form, wider), build))
+            copies.fact = with_size(node.inputs[0].fact, 1, form.channels)
+            source = source._replace(tensor=copies, channels=form.channels)
+            part = part._replace(wiring=Wiring.diagonal(form.channels))
+        else:
+            part = part.placed(wider, part.window)
+        emit(replace(form, terms=(Term(source, part),)), build)
+        yield build.finish("widen-groups")
+
+
+def _wider(wiring: Wiring, block: int) -> Wiring | None:
+    """The narrowest groups that hold whole groups of this wiring and whole blocks, if it needs others."""
+    for together in (count for count in range(1, block + 1) if wiring.groups % count == 0):
+        if not (together * wiring.fan_in % block or together * wiring.fan_out % block):
+            return wiring._replace(groups=wiring.groups // together) if together > 1 else None
+    return None
+
+
+def _copies(data: Tensor, conv: Form, wider: Wiring) -> Form:
+    ones = Lazy(np.ones, (conv.channels, 1, 1, 1))
+    copy = Filter(Kind.CONV, conv.terms[0].filter.wiring, (POINT, POINT), ones)
+    return source_form(data, conv.layout).through(copy.placed(wider, copy.window))

@@ -1,0 +1,245 @@
+"""Time the alternatives on the target, and keep those that make the whole model faster."""
+
+import copy
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+from onnx import GraphProto, ModelProto, helper, numpy_helper
+
+from dbb_onnx.algebra.size import guess
+from dbb_onnx.checks.regions import RegionCheck
+from dbb_onnx.checks.settings import Settings
+from dbb_onnx.errors import Refusal
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.scope import ModelScope
+from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.report.census import count_all, multiply_adds
+from dbb_onnx.report.changes import apply_and_record, settle_replacements
+from dbb_onnx.report.record import Choice, Comparison, Counts, Report, Tuning, Verification
+from dbb_onnx.runtime import RunError
+from dbb_onnx.timing import Target, race
+from dbb_onnx.tune import winograd
+from dbb_onnx.tune.channels import pad_channels
+from dbb_onnx.tune.groups import widen_groups
+
+LEAST_GAIN = 1.03  # of everything together
+LEAST_STEP = 1.01  # of one alternative
+LEAST_ALONE = 1.1  # of a run timed alone, where its weights stay in cache as they will not in the model
+SURE_ALONE = 1.4  # below this, the whole model is timed without the run too
+BLOCKS = (8, 16)  # channels in a vector: AVX2 and AVX-512
+LEANS = {"merge more close calls": 4.0, "merge fewer close calls": -0.9}
+FIXED_SHAPES = "dbb_onnx.fixed_input_shapes"
+log = logging.getLogger("dbb_onnx")
+
+
+class Candidate(NamedTuple):
+    model: ModelProto
+    report: Report
+
+
+class Search:
+    """`remake` runs the passes again, with a lean in the cost model. Without `settings`, nothing is verified."""
+
+    def __init__(
+        self,
+        scope: ModelScope,
+        target: Target,
+        seconds: float,
+        settings: Settings | None,
+        remake: Callable[[float, RegionCheck | None], Candidate],
+    ) -> None:
+        self.scope, self.target, self.remake = scope, target, remake
+        # A region that fails is an alternative less, and no fault in the output.
+        self.check = RegionCheck(settings, Verification()) if settings else None
+        self.seconds, self.deadline = seconds, perf_counter() + seconds
+        self.tuning = Tuning(target.provider, target.threads)
+        self._slowest_race = 0.0
+
+    def run(
+        self, default: Candidate, verification: Verification, compare: Callable[[Candidate], list[Comparison]]
+    ) -> Candidate:
+        """`default` itself unless something is clearly faster and, where we verify, compares equal in full."""
+        best = self._fastest(default)
+        comparisons = compare(best) if best is not default else []
+        if failure := Verification(comparisons).failure():
+            self.tuning.notes.append(f"a faster model was dropped. {failure.removesuffix('.')}")
+            best = default
+        if best is default:
+            self.tuning = Tuning(self.target.provider, self.target.threads, notes=self.tuning.notes)
+        else:
+            verification.comparisons = comparisons
+            if any(entry.key == FIXED_SHAPES for entry in best.model.metadata_props):
+                self.tuning.fixed_shapes, best.report.assumed_shapes = best.report.assumed_shapes, {}
+        best.report.tuning = self.tuning
+        return best
+
+    def _fastest(self, default: Candidate) -> Candidate:
+        try:
+            baseline = self._runner(default.model)
+        except (RunError, Refusal) as error:
+            self.tuning.notes.append(f"the model could not be timed: {error}")
+            return default
+        self.best, self._best_runner = default, baseline
+        self._try(partial(self._leaning, default))
+        self._try(self._winograd)
+        for name, propose in (("widen groups", widen_groups), ("pad channels", pad_channels)):
+            self._try(partial(self._blocked, name, propose))
+        if self.best is not default:
+            log.info("Tuning: timing the result")
+            self.tuning.speedup = self._speedups([baseline, self._best_runner], self.seconds / 20)[0]
+        return self.best if self.tuning.speedup >= LEAST_GAIN else default
+
+    def _has_time(self) -> bool:
+        """With room left for one race of whole models, and for the last."""
+        has_time = perf_counter() + 2 * max(self._slowest_race, self.seconds / 20) < self.deadline
+        if not has_time and not any("budget" in note for note in self.tuning.notes):
+            self.tuning.notes.append("the time budget ran out before everything was tried")
+        return has_time
+
+    def _runner(self, model: ModelProto) -> Callable[[], None]:
+        return self.target.runner(model, self.scope.storage)
+
+    @staticmethod
+    def _speedups(runners: Sequence[Callable[[], None]], seconds: float) -> list[float]:
+        """Of each over the first, turn by turn, which cancels drift."""
+        times = race(runners, seconds, fewest_turns=5)
+        speedups: list[float] = np.median(times[:, :1] / times[:, 1:], axis=0).tolist()
+        return speedups
+
+    def _try(self, alternatives: Callable[[], dict[str, Candidate]]) -> None:
+        """Move on to the fastest of some alternatives, if it beats the best so far."""
+        if not self._has_time():
+            return
+        candidates, start, runners = alternatives(), perf_counter(), {}
+        for name, candidate in candidates.items():
+            log.info("Tuning: %s", name)
+            try:
+                runners[name] = self._runner(candidate.model)
+            except RunError as error:
+                self.tuning.notes.append(f"'{name}' does not run here: {error}")
+        if not runners:
+            return
+        speedup, name = max(
+            zip(self._speedups([self._best_runner, *runners.values()], self.seconds / 30), runners, strict=True)
+        )
+        self._slowest_race = max(self._slowest_race, (perf_counter() - start) / len(runners))
+        if speedup >= LEAST_STEP:
+            self.best, self._best_runner = candidates[name], runners[name]
+            self.tuning.choices.append(Choice(name, speedup))
+
+    def _graph(self, model: ModelProto) -> Graph:
+        return Graph(
+            model.graph, ModelScope(model, self.scope.storage, self.scope.asked_to_keep, self.scope.input_shapes)
+        )
+
+    def _rewritten(self, graph: Graph, rewrites: Sequence[Rewrite]) -> Candidate:
+        report = copy.deepcopy(self.best.report)
+        merged = list(report.changes)
+        apply_and_record(graph, rewrites, report)
+        graph.prune([rewrite.tensor for rewrite in rewrites])
+        report.replacements = {node.label: () for node in graph.removed} | report.replacements
+        settle_replacements(report)
+        report.changes, report.after = merged, count_all(graph, Counts())
+        return Candidate(graph.to_model(), report)
+
+    def _checked(self, graph: Graph, rewrites: Iterable[Rewrite]) -> Sequence[Rewrite]:
+        rewrites = list(rewrites)
+        return self.check(graph, rewrites) if self.check and rewrites else rewrites
+
+    def _leaning(self, default: Candidate) -> dict[str, Candidate]:
+        log.info("Tuning: looking for close calls")
+        remade = {name: self.remake(lean, self.check) for name, lean in LEANS.items() if self._has_time()}
+        return {name: each for name, each in remade.items() if each.report.after.convs != default.report.after.convs}
+
+    def _blocked(self, name: str, propose: Callable[[Graph, int], Iterable[Rewrite]]) -> dict[str, Candidate]:
+        candidates = {}
+        for block in BLOCKS:
+            graph = self._graph(self.best.model)
+            rewrites = propose(graph, block)
+            # Padded channels span the graph, so only a comparison of whole models can check them.
+            if rewrites := list(rewrites) if propose is pad_channels else self._checked(graph, rewrites):
+                candidates[f"{name} to blocks of {block}"] = self._rewritten(graph, rewrites)
+        return candidates
+
+    def _winograd(self) -> dict[str, Candidate]:
+        model = _with_fixed_sizes(self.best.model, self.best.report.assumed_shapes)
+        graph = self._graph(model)
+        alike = defaultdict(list)
+        for run in winograd.runs(graph):
+            alike[_signature(run)].append(run)
+        if alike and self.best.report.assumed_shapes.keys() - self.scope.input_shapes.keys():
+            self.tuning.notes.append("Winograd was not tried, as it fixes sizes; give them with --input-shape")
+            return {}
+        winners = {}
+        for key, (run, *_) in sorted(
+            alike.items(), key=lambda item: -len(item[1]) * sum(map(multiply_adds, item[1][0]))
+        ):
+            if self._has_time() and (found := self._fastest_variant(graph, run))[0] >= LEAST_ALONE:
+                winners[key] = found
+
+        candidates = {}
+        ranked = sorted(winners, key=winners.__getitem__)
+        doubtful = min(2, sum(speedup < SURE_ALONE for speedup, _ in winners.values()))
+        for chosen in (ranked[dropped:] for dropped in range(doubtful + 1) if not dropped or self._has_time()):
+            graph = self._graph(model)
+            runs = [run for run in winograd.runs(graph) if _signature(run) in chosen]
+            if rewrites := self._checked(
+                graph, (winograd.rewrite(graph, run, winners[_signature(run)][1]) for run in runs)
+            ):
+                convs = sum(node.op == "Conv" for rewrite in rewrites for node in rewrite.replaced)
+                candidates[f"Winograd for {convs} Convs"] = self._rewritten(graph, rewrites)
+        return candidates
+
+    def _fastest_variant(self, graph: Graph, run: list[Node]) -> tuple[float, winograd.Variant]:
+        log.info("Tuning: Winograd for %s", run[0].label)
+        run = run[
+            : 1 + [index for index, node in enumerate(run) if node.op == "Conv"][:4][-1]
+        ]  # the rest are more of the same
+        variants, alone = winograd.variants(run), _alone(graph, run)
+        models = [alone]
+        for variant in variants:
+            own = Graph(alone.graph, ModelScope(alone, self.scope.storage))
+            own.apply([winograd.rewrite(own, own.nodes, variant)])
+            models.append(own.to_model())
+        target = Target(self.target.provider, self.target.threads, {})
+        speedups = self._speedups([target.runner(model, self.scope.storage) for model in models], self.seconds / 200)
+        return max(zip(speedups, variants, strict=True))
+
+
+def _signature(run: list[Node]) -> Hashable:
+    return tuple((node.op, *(tensor.fact.shape for tensor in node.inputs)) for node in run)
+
+
+def _alone(graph: Graph, nodes: list[Node]) -> ModelProto:
+    """Some nodes as a model of their own."""
+    body = GraphProto(name="alone", node=[node.proto for node in nodes])
+    for tensor in dict.fromkeys(
+        tensor for node in nodes for tensor in node.inputs if tensor.name and tensor.producer not in nodes
+    ):
+        if tensor.fact.constant:
+            body.initializer.append(numpy_helper.from_array(tensor.value(), tensor.name))
+        else:
+            body.input.append(
+                helper.make_tensor_value_info(tensor.name, tensor.fact.dtype, list(map(guess, tensor.fact.dims)))
+            )
+    body.output.append(helper.make_empty_tensor_value_info(nodes[-1].outputs[0].name))
+    return ModelProto(ir_version=8, graph=body, opset_import=[helper.make_opsetid("", graph.scope.opset)])
+
+
+def _with_fixed_sizes(model: ModelProto, shapes: dict[str, list[int]]) -> ModelProto:
+    """The inputs declare these sizes, so that a runtime refuses any other and does not compute nonsense."""
+    if not shapes:
+        return model
+    fixed = ModelProto()
+    fixed.CopyFrom(model)
+    for value in (value for value in fixed.graph.input if value.name in shapes):
+        value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shapes[value.name]))
+    fixed.metadata_props.add(
+        key=FIXED_SHAPES, value=" ".join(f"{name}={','.join(map(str, shape))}" for name, shape in shapes.items())
+    )
+    return fixed

@@ -1,0 +1,172 @@
+"""Each alternative is exact, and the search keeps only what wins. The clock is replaced, so nothing here is timed."""
+
+import json
+
+import onnx
+import pytest
+from helpers import assert_close, assert_same, command, ops, parse, run, weights
+from hypothesis import given
+from hypothesis import strategies as st
+from random_graphs import any_graph
+
+from dbb_onnx import InputError, apply_passes, optimize
+from dbb_onnx.graph.scope import ModelScope
+from dbb_onnx.graph.storage import Storage
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.tune import winograd
+from dbb_onnx.tune.channels import pad_channels
+from dbb_onnx.tune.groups import widen_groups
+from dbb_onnx.tune.search import Search
+
+STAGE = """g (float[SHAPE] x, float[16,16,3,3] w_a, float[16] w_ab, float[16,16,3,3] w_b, float[24,16,3,3] w_c, float[24] w_cb)
+  => (float[N,24,H,W] y, float[N,16,H,W] r) {
+  a = Conv<pads=[1,1,1,1]>(x, w_a, w_ab)
+  p = Relu(a)
+  b = Conv<pads=[1,1,1,1]>(p, w_b)
+  s = Add(b, x)
+  r = LeakyRelu(s)
+  y = Conv<pads=[1,1,1,1]>(r, w_c, w_cb)
+}"""
+GHOST = """g (float[1,8,6,6] x, float[6,8,1,1] w_a, float[6] w_ab, float[6,1,3,3] w_b, float[12,8,1,1] w_c, float[3,12,1,1] w_d,
+  float[12,3,1,1] w_e, float[12,1,1] p_gain, float[8,12,1,1] w_f) => (float[1,8,12,12] y) <int64[4] larger = {1,12,12,12}> {
+  a = Conv(x, w_a, w_ab)
+  p = Relu(a)
+  b = Conv<group=6, pads=[1,1,1,1]>(p, w_b)
+  both = Concat<axis=1>(p, b)
+  skip = Conv(x, w_c)
+  sum = Add(both, skip)
+  mean = ReduceMean<axes=[2,3]>(sum)
+  d = Conv(mean, w_d)
+  q = Relu(d)
+  e = Conv(q, w_e)
+  gate = Sigmoid(e)
+  gated = Mul(gate, sum)
+  scaled = Div(gated, p_gain)
+  up = Resize(scaled, "", "", larger)
+  y = Conv(up, w_f)
+}"""
+
+
+def rewritten(model, propose):
+    graph = Graph(model.graph, ModelScope(model, Storage()))
+    rewrites = list(propose(graph))
+    graph.apply(rewrites)
+    graph.prune(rewrite.tensor for rewrite in rewrites)
+    return graph.to_model()
+
+
+@pytest.mark.parametrize("shape", ["1,16,8,8", "2,16,7,13", "1,16,1,2"])
+@pytest.mark.parametrize("variant", [(4,), (2,), (4, 3), (4, 0, True), (2, 5, True)], ids=str)
+@pytest.mark.parametrize("opset", [9, 21])
+def test_winograd_is_exact_in_standard_operators(variant, shape, opset):
+    model = parse(STAGE.replace("SHAPE", shape), opset, 10)
+    result = rewritten(
+        model,
+        lambda graph: [winograd.rewrite(graph, each, winograd.Variant(*variant)) for each in winograd.runs(graph)],
+    )
+    assert ops(result).keys() <= {"Gather", "MatMul", "Reshape", "Transpose", "Concat", "Add", "Relu", "LeakyRelu"}
+    assert ops(result)["Transpose"] == 4  # in and out of two runs, which the second output parts
+    assert_same(model, result)
+
+
+def test_padded_channels_reach_through_a_concat_and_a_gate():
+    model = parse(GHOST)
+    result = rewritten(model, lambda graph: pad_channels(graph, 8))
+    assert [len(weights(result)[node.input[1]]) for node in result.graph.node if node.op_type == "Conv"] == [
+        8,
+        8,
+        16,
+        8,
+        16,
+        8,
+    ]
+    assert not ops(result).keys() & {"Gather", "ReduceMean"}
+    assert_same(model, result)
+
+
+@pytest.mark.parametrize(
+    ("weight", "groups", "expected"),
+    [("16,2,3,3", 8, [(16, 8, 3, 3)]), ("32,1,3,3", 16, [(32, 8, 1, 1), (32, 1, 3, 3)])],
+)
+def test_narrow_groups_are_widened(weight, groups, expected):
+    model = parse(
+        f"g (float[N,16,H,W] x, float[{weight}] w_a) => (float[N,C,U,V] y) {{ y = Conv<group={groups}, strides=[2,1]>(x, w_a) }}"
+    )
+    result = rewritten(model, lambda graph: widen_groups(graph, 8))
+    assert [array.shape for array in weights(result).values()] == expected
+    assert_same(model, result)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([pad_channels, widen_groups]))
+def test_layout_alternatives_are_exact_on_any_graph(seed, propose):
+    model, feeds = any_graph(seed, beyond=True)
+    result = rewritten(model, lambda graph: propose(graph, 4))
+    for expected, actual in zip(run(model, feeds[0]), run(result, feeds[0]), strict=True):
+        if abs(expected).max() > 1e-5:  # more than rounding
+            assert_close([expected], [actual])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Makes every alternative this many times as fast as what it is timed against."""
+    return lambda speedup: monkeypatch.setattr(
+        Search, "_speedups", staticmethod(lambda runners, _: [speedup] * (len(runners) - 1))
+    )
+
+
+@pytest.mark.parametrize("speedup", [0.5, 1.02])
+@pytest.mark.parametrize("text", [STAGE.replace("SHAPE", "1,16,8,8"), GHOST], ids=["stage", "ghost"])
+def test_without_a_clear_win_the_output_is_the_default(speedup, text, clock):
+    clock(speedup)
+    result, report = optimize(parse(text), tune=True)
+    assert (result, report.tuning.choices) == (apply_passes(parse(text)), [])
+
+
+def test_a_symbolic_size_is_fixed_only_if_given_and_is_stated(clock, tmp_path):
+    clock(1.5)
+    model, out = parse(STAGE.replace("SHAPE", "N,16,H,W")), tmp_path / "out.onnx"
+    onnx.save(model, tmp_path / "in.onnx")
+    assert "--input-shape" in command("optimize", tmp_path / "in.onnx", out, "--tune").output
+    assert list(onnx.load(out).graph.input) == list(model.graph.input)
+
+    options = ["--tune", "--strict", "--threads", "1", "--input-shape", "x=2,16,9,10", "--json", tmp_path / "r.json"]
+    output, result = command("optimize", tmp_path / "in.onnx", out, *options).output, onnx.load(out)
+    assert "1.50x as fast as the default output, by Winograd for 3 Convs" in output
+    assert "runs only at x=2,16,9,10" in output
+    assert [(entry.key, entry.value) for entry in result.metadata_props] == [
+        ("dbb_onnx.fixed_input_shapes", "x=2,16,9,10")
+    ]
+    assert [dim.dim_value for dim in result.graph.input[0].type.tensor_type.shape.dim] == [2, 16, 9, 10]
+    assert json.loads((tmp_path / "r.json").read_text())["after"]["convs"] == 0
+    assert_same(model, result, sizes=[9])
+
+
+def test_a_close_call_can_go_the_other_way(clock):
+    clock(1.5)
+    model = parse("""g (float[1,16,20,20] x, float[12,16,1,1] w_a, float[16,12,3,3] w_b) => (float[1,16,18,18] y) {
+      t = Conv(x, w_a)
+      y = Conv(t, w_b)
+    }""")
+    assert ops(apply_passes(model))["Conv"] == 2
+    assert ops(optimize(model, tune=True, strict=True).model)["Conv"] == 1
+
+
+def test_a_wrong_alternative_is_dropped(clock, monkeypatch):
+    clock(1.5)
+    monkeypatch.setattr("dbb_onnx.tune.channels.np.diff", lambda array, prepend: array + 1)  # so the copies count twice
+    result, report = optimize(parse(GHOST), tune=True, strict=True)
+    assert result == apply_passes(parse(GHOST))
+    assert "dropped" in report.tuning.notes[0]
+
+
+def test_the_budget_and_a_model_that_cannot_be_timed_are_reported():
+    assert "budget" in optimize(parse(GHOST), tune=True, tune_seconds=1e-6).report.tuning.notes[0]
+    custom = parse("g (float[1] x) => (float[1] y) { y = local.Custom(x) }")
+    assert "could not be timed" in optimize(custom, tune=True).report.tuning.notes[0]
+    with pytest.raises(InputError, match="--tune"):
+        optimize(custom, threads=2)
+
+
+def test_with_the_real_clock():
+    model = parse(STAGE.replace("SHAPE", "1,16,12,12"))
+    assert_same(model, optimize(model, tune=True, threads=1, tune_seconds=3, strict=True).model)
