@@ -24,9 +24,10 @@ def _script(module: str, call: str) -> list[str]:
 
 
 OURS, UNVERIFIED = "dbb-onnx", "dbb-onnx --no-verify"
+# Through their functions, which is their quickest way: onnxsim's command takes ten times as long on these files.
 PEERS = {
-    "onnxsim": [sys.executable, "-m", "onnxsim"],
-    "onnxslim": [sys.executable, "-m", "onnxslim"],
+    "onnxsim": _script("onnxsim", "onnxsim.simplify({})[0]"),
+    "onnxslim": _script("onnxslim", "onnxslim.slim({})"),
     "onnxscript": _script("onnxscript.optimizer", "onnxscript.optimizer.optimize({})"),
     "onnxoptimizer": _script("onnxoptimizer", "onnxoptimizer.optimize({})"),
 }
