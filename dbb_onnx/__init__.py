@@ -22,18 +22,9 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from dbb_onnx.api import (
-        InputError,
-        Report,
-        Result,
-        Verification,
-        VerificationError,
-        apply_passes,
-        bench,
-        inspect,
-        optimize,
-        verify,
-    )
+    from dbb_onnx.api import Result, apply_passes, bench, inspect, optimize, verify
+    from dbb_onnx.errors import InputError, VerificationError
+    from dbb_onnx.report.record import Report, Verification
 else:
 
     def __getattr__(name: str) -> Any:

@@ -30,19 +30,6 @@ from dbb_onnx.runtime import RunError
 from dbb_onnx.timing import Target, latencies, race
 from dbb_onnx.tune.search import Candidate, Search
 
-__all__ = [
-    "InputError",
-    "Report",
-    "Result",
-    "Verification",
-    "VerificationError",
-    "apply_passes",
-    "bench",
-    "inspect",
-    "optimize",
-    "verify",
-]
-
 T = TypeVar("T")
 log = logging.getLogger("dbb_onnx")
 log.addHandler(logging.NullHandler())

@@ -4,45 +4,20 @@ Exporters spell this in many ways, so the run is recognised by what it computes:
 distinct markers, and the result must be those markers inside a ring.
 """
 
-from collections.abc import Iterator
-from math import prod
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from dbb_onnx import limits
-from dbb_onnx.algebra.lazy import Array, force
-from dbb_onnx.algebra.size import Shape, Size, guess, volume
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.constants import MALFORMED
-from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.numpy_ops import END, NUMPY_OPS, slices
+from dbb_onnx.merge.tracing import FILLERS, MOVERS, Run
 from dbb_onnx.passes.base import Link, Pass
 from dbb_onnx.passes.padding import surround
 
-FILLERS = frozenset({"ScatterND", "Where", "Concat", "Add"})
-MOVERS = FILLERS | {"Pad", "Transpose", "Slice", "Reshape", "Expand", "Identity", "Squeeze", "Unsqueeze", "Cast"}
-COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
-# With no quotient among them, and products only of fill values, positions stay a fixed distance from an edge.
-HELPERS = (
-    MOVERS | COMPARISONS | {"Shape", "Gather", "Range", "Mul", "Sub", "And", "Or", "Not", "ConstantOfShape", "Tile"}
-)
-MARKER = 2.0**200  # beyond any float32, so that no constant is taken for a marker
 LONGEST_PATH = 64
-WIDEST_REACH = 16
-
-
-class Ring(NamedTuple):
-    amounts: list[tuple[int, int]]
-    fill: Array
 
 
 def ring(node: Node, end: Tensor) -> Link | None:
     refusal = None
     for start in _starts(end):
         try:
-            run = _Run(start, end)
+            run = Run(start, end)
             return Link([start], surround(*run.ring()), sweeps=run.copies, nodes=run.nodes)
         except Refusal as error:
             refusal = refusal or error
@@ -68,162 +43,6 @@ def _starts(end: Tensor) -> list[Tensor]:
     dims = end.fact.dims
     starts = path[first_growing : first_growing + 4] if filled else []
     return [start for start in starts if len(start.fact.shape or ()) == len(dims) and start.fact.shape != dims]
-
-
-class _Run:
-    """The nodes that compute `end` from `start`, from constants and from the sizes of `start`."""
-
-    def __init__(self, start: Tensor, end: Tensor) -> None:
-        self.start, self.end = start, end
-        self.bases = {dim.split()[0] for dim in start.fact.dims if isinstance(dim, Size)}
-        self.nodes: list[Node] = []
-        leaves: list[Tensor] = []
-        seen, stack = {start}, [(end, False)]
-        while stack:
-            tensor, is_ready = stack.pop()
-            node = tensor.producer
-            if is_ready and node:
-                self.nodes.append(node)
-            elif tensor.name and tensor not in seen:
-                seen.add(tensor)
-                if self._is_leaf(tensor):
-                    leaves.append(tensor)
-                elif node is None or node.op not in (MOVERS if tensor.is_data else HELPERS):
-                    raise Refusal("its positions are not a fixed distance from an edge")
-                else:
-                    stack += [(tensor, True), *((operand, False) for operand in node.operands)]
-        if max(volume(tensor.fact.shape or ()) for tensor in seen) > limits.TRACED_ELEMENTS:
-            raise Refusal("it is too large to trace")
-        self.sizes = {leaf: leaf.fact.sizes for leaf in leaves if leaf.fact.sizes is not None}
-        constants = {leaf: leaf.fact.constant for leaf in leaves if leaf.fact.constant}
-        self.constants = {
-            leaf: value.astype(np.float64) if leaf.fact.dtype in REALS else value
-            for leaf, value in zip(constants, force(*constants.values()), strict=True)
-        }
-        self.copies = sum(node.outputs[0].is_data and node.op != "Identity" for node in self.nodes)
-
-    def _is_leaf(self, tensor: Tensor) -> bool:
-        if tensor.fact.sizes is None:
-            return tensor.fact.constant is not None
-        return all(dim.split()[0] in self.bases for dim in tensor.fact.sizes.flat if isinstance(dim, Size))
-
-    def ring(self) -> Ring:
-        """The ring that the run makes at every size at which it runs."""
-        found = [self._trace(sizes) for sizes in self._samples()]
-        if not all(found):  # sizes were baked in at export, so try the size that we were told or think likely
-            likely = {base: guess(base) for base in self.bases}
-            found += [
-                self._trace(likely | change) for change in ({}, *({base: likely[base] + 3} for base in self.bases))
-            ]
-        rings = [ring for ring in found if ring]
-        if not rings:
-            raise Refusal(
-                "it runs only at the size that it was exported at",
-                "give the model's input size with --input-shape" if self.bases else "",
-            )
-        if any(ring.amounts != rings[0].amounts or not np.array_equal(ring.fill, rings[0].fill) for ring in rings):
-            raise Refusal("what it does depends on the size")
-        return rings[0]
-
-    def _samples(self) -> Iterator[dict[Size, int]]:
-        """Every size up to where the bounds stop meeting, then each axis far beyond them all."""
-        if not self.bases:
-            yield {}
-            return
-        bounds = self._bounds()
-        reach = max(bounds, default=0)
-        if reach > WIDEST_REACH:
-            raise Refusal("a bound lies too far from the edge of a symbolic size")
-        shifts = dict(dim.split() for dim in self.start.fact.dims if isinstance(dim, Size))
-        for size in range(1, 2 * reach + 2):
-            yield {base: size - shift for base, shift in shifts.items()}
-        for large in shifts:
-            yield {
-                base: (min(sum(bounds), 4 * WIDEST_REACH) + 2 * reach + 3 if base == large else 2) - shift
-                for base, shift in shifts.items()
-            }
-
-    def _bounds(self) -> list[int]:
-        """The integers at which the run could change its ways as a size grows. Any other misfit is an error."""
-        decisive: dict[Tensor, None] = {}
-        for node in reversed(self.nodes):
-            if node.op == "Mul" and (node.outputs[0].fact.dtype not in REALS or node.outputs[0] in decisive):
-                raise Refusal("its positions are not a fixed distance from an edge")
-            if node.op == "Slice":
-                if not self._slices_only_fixed_axes(node):
-                    decisive |= dict.fromkeys(node.operands[1:3] + node.operands[4:])
-                    if node.attributes:
-                        raise Refusal("it slices a symbolic size in an opset too old to do so safely")
-                if node.outputs[0] in decisive:
-                    decisive[node.inputs[0]] = None
-            elif node.op in COMPARISONS or node.op == "Range" or (node.outputs[0] in decisive and node.op != "Shape"):
-                decisive |= dict.fromkeys(node.operands)
-        values = [np.unique(self.constants[tensor]).tolist() for tensor in decisive if tensor in self.constants]
-        shifts = dict(dim.split() for dim in self.start.fact.dims if isinstance(dim, Size))
-        for sizes in (self.sizes[tensor] for tensor in decisive if tensor in self.sizes):
-            values.append([dim.split()[1] - shifts[dim.split()[0]] for dim in sizes.flat if isinstance(dim, Size)])
-            values.append([dim for dim in sizes.flat if not isinstance(dim, Size)])
-        return [max((int(abs(value)) for value in group if abs(value) < END), default=0) for group in values]
-
-    @staticmethod
-    def _slices_only_fixed_axes(node: Node) -> bool:
-        dims = node.inputs[0].fact.shape
-        if dims is None or not all(tensor.fact.constant for tensor in node.operands[1:] if tensor.name):
-            return False
-        return all(isinstance(dims[axis], int) for axis in slices(len(dims), *node.parameters(), **node.attributes))
-
-    def _trace(self, sizes: dict[Size, int]) -> Ring | None:
-        """None if the run fails at these sizes, as it would in a runtime."""
-
-        def resolve(dims: Shape) -> list[int]:
-            return [sizes[dim.split()[0]] + dim.split()[1] if isinstance(dim, Size) else dim for dim in dims]
-
-        shape = resolve(self.start.fact.dims)
-        if not 0 < prod(shape) <= limits.TRACED_ELEMENTS:
-            raise Refusal("it is too large to trace")
-        markers = np.arange(MARKER, MARKER * (prod(shape) + 1), MARKER).reshape(shape)
-        values = {self.start: markers, **self.constants}
-        for leaf, dims in self.sizes.items():
-            values[leaf] = np.array(resolve(tuple(dims.flat)), leaf.fact.numpy_type).reshape(dims.shape)
-        last_reader = {tensor: node for node in self.nodes for tensor in node.operands}
-        try:
-            for node in self.nodes:
-                op = "Identity" if node.op == "Cast" and node.inputs[0].is_data else node.op
-                operands: list[Any] = [values.get(tensor) for tensor in node.operands]
-                if (
-                    op == "Add"
-                    and node.outputs[0].is_data
-                    and (np.logical_and(*operands) & (np.add(*operands) >= MARKER)).any()
-                ):
-                    raise Refusal("it adds to the inside as well")  # which a marker would swallow
-                values[node.outputs[0]] = np.asarray(
-                    NUMPY_OPS[op](*operands, **(node.attributes if op == node.op else {}))
-                )
-                for tensor in node.operands:
-                    if last_reader[tensor] is node:
-                        values.pop(tensor, None)
-        except ValueError:
-            return None
-        except (*MALFORMED, MemoryError) as error:
-            raise Refusal("its positions are not a fixed distance from an edge") from error
-        return _ring_round(markers, values[self.end])
-
-
-def _ring_round(markers: Array, result: Array) -> Ring:
-    corner = np.unravel_index(np.argmax(result == MARKER), result.shape)
-    amounts = [
-        (int(at), outer - inner - int(at)) for at, inner, outer in zip(corner, markers.shape, result.shape, strict=True)
-    ]
-    inside = tuple(slice(at, at + size) for at, size in zip(corner, markers.shape, strict=True))
-    fill = result[tuple(slice(1) if before else slice(-1, None) if after else slice(None) for before, after in amounts)]
-    matches = result == fill
-    matches[inside] = True
-    if not (np.array_equal(result[inside], markers) and matches.all() and (np.abs(fill) < MARKER).all()):
-        raise Refusal("it is not its input inside a constant ring")
-    for axis in range(fill.ndim):
-        if (fill == (first := fill.take([0], axis))).all():
-            fill = first
-    return Ring(amounts, fill)
 
 
 PASS = Pass(
