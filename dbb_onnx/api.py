@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from onnx import ModelProto
 
 from dbb_onnx.atomic import check_writable
-from dbb_onnx.checks.feeds import Feed, Inputs, read_inputs
+from dbb_onnx.checks.feeds import Feed, Inputs, fixed_in_second, read_inputs
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.whole import Subject, compare_models
@@ -139,7 +139,14 @@ def optimize(
         raise VerificationError(failure, verification)
     if tune:
         target = Target(_several(providers)[0] if providers else "cpu", threads, scope.input_shapes)
-        search = Search(scope, target, tune_seconds, settings, lambda lean, check: rewritten(new_scope(), check, lean))
+        search = Search(
+            scope,
+            target,
+            (input_shapes or {}).keys(),
+            tune_seconds,
+            settings,
+            lambda lean, check: rewritten(new_scope(), check, lean),
+        )
         result, report = search.run(default, verification, compared)
     report.verification = verification if settings else None
 
@@ -185,7 +192,7 @@ def verify(
     settings = _settings(providers, custom_ops, rtol, atol)
     opened = open_model(first), open_model(second)
     feed = read_inputs(inputs, opened[0][0])
-    shapes = _shapes(input_shapes, feed)
+    shapes = _shapes({**fixed_in_second(opened[0][0], opened[1][0]), **(input_shapes or {})}, feed)
     subjects = [_subject(model, storage, shapes if model is opened[0][0] else {}) for model, storage in opened]
     return Verification(compare_models(subjects[0], subjects[1], settings, feed, shapes))
 

@@ -222,7 +222,9 @@ def bench(models: tuple[str, ...], json_file: str | None, **options: Any) -> Non
     Example:
       dbb-onnx bench trained.onnx deployed.onnx --threads 1
     """
-    if json_file not in (None, "-") and not json_file.endswith(".json"):  # the flag came just before a model
+    if (
+        json_file not in (None, "-") and not json_file.endswith(".json") and Path(json_file).exists()
+    ):  # the flag came just before a model
         models, json_file = (json_file, *models), "-"
     if not models:
         raise click.UsageError("Give at least one model.")

@@ -154,7 +154,8 @@ class Pipeline:
         return changed
 
     def _apply(self, graph: Graph, proposed: Iterable[Rewrite]) -> int:
-        rewrites = [rewrite for rewrite in proposed if rewrite.tensor.name not in self._frozen]
+        # One for each tensor; another can be proposed again in the next round.
+        rewrites = list({each.tensor: each for each in proposed if each.tensor.name not in self._frozen}.values())
         if rewrites:
             accepted = self.check(graph, rewrites) if self.check else rewrites
             self._frozen |= dict.fromkeys(rewrite.tensor.name for rewrite in set(rewrites) - set(accepted))

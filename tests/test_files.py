@@ -343,3 +343,9 @@ def test_a_file_cut_at_any_point_is_bad_input(tmp_path):
         (tmp_path / "in.onnx").write_bytes(data[:length])
         with pytest.raises(InputError):
             open_model(tmp_path / "in.onnx")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems insist on Unicode file names")
+def test_a_file_name_that_is_not_utf_8(tmp_path):
+    onnx.save(parse(WIDE.replace("16", "64")), path := tmp_path / os.fsdecode(b"caf\xe9.onnx"))
+    assert command("optimize", path, path, "--strict").exit_code == 0

@@ -201,3 +201,33 @@ def test_a_pretrained_network_converts_and_merges_back(tmp_path):
     merged, report = optimize(tmp_path / "net.onnx", strict=True)
     assert (report.before.convs, report.after.convs) == (84, 20)
     assert_close([model(x).detach().numpy()], run(merged, {"x": x.numpy()}))
+
+
+class Wayward(nn.Module):
+    """Uses its Conv's raw result, in ways that one trace of one module does not show."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.layers = way, nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, eps=1.0))
+        if way == "hook":
+            self.layers[0].register_forward_hook(lambda module, arguments, result: 2 * result)
+        if way == "in training":
+            self.conv, self.norm = self.layers
+            del self.layers
+
+    def forward(self, x):
+        if self.way == "in training":
+            raw = self.conv(x.to(self.conv.weight.dtype))
+            return self.norm(raw) + raw if self.training else self.norm(raw)
+        if self.way == "untraceable" and x.shape[2] > 1:
+            raw = self.layers[0](x)
+            return self.layers[1](raw) + raw
+        return self.layers(x)
+
+
+@pytest.mark.parametrize("way", ["hook", "in training", "untraceable"])
+def test_keeping_weights_keeps_the_function_of_wayward_models(way):
+    model, x = Wayward(way).eval(), torch.randn(2, 3, 6, 6)
+    converted = convert(model, keep_weights=True)
+    for mode in (False, True):
+        assert torch.equal(converted.train(mode)(x), model.train(mode)(x))

@@ -4,7 +4,7 @@ import json
 
 import onnx
 import pytest
-from helpers import assert_close, assert_same, command, ops, parse, run, weights
+from helpers import assert_close, assert_same, command, feed, ops, parse, run, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from random_graphs import any_graph
@@ -139,6 +139,8 @@ def test_a_symbolic_size_is_fixed_only_if_given_and_is_stated(clock, tmp_path):
     assert [dim.dim_value for dim in result.graph.input[0].type.tensor_type.shape.dim] == [2, 16, 9, 10]
     assert json.loads((tmp_path / "r.json").read_text())["after"]["convs"] == 0
     assert_same(model, result, sizes=[9])
+    assert command("verify", tmp_path / "in.onnx", out).exit_code == 0
+    assert not optimize(model, tune=True, inputs=feed(model, 9)).report.tuning.fixed_shapes
 
 
 def test_a_close_call_can_go_the_other_way(clock):

@@ -50,6 +50,21 @@ def required_inputs(model: ModelProto) -> list[ValueInfoProto]:
     return [value for value in model.graph.input if value.name not in defaults]
 
 
+def fixed_in_second(first: ModelProto, second: ModelProto) -> InputShapes:
+    """The shapes of inputs that the first model leaves open and the second does not."""
+    theirs = {value.name: input_fact(value.type).shape or () for value in required_inputs(second)}
+    shapes = {}
+    for value in required_inputs(first):
+        own, other = input_fact(value.type).shape or (), theirs.get(value.name, ())
+        if (
+            is_static(other)
+            and len(own) == len(other) > 0
+            and all(a == b or not isinstance(a, int) for a, b in zip(own, other, strict=True))
+        ):
+            shapes[value.name] = list(map(guess, other))
+    return shapes
+
+
 def make_feeds(model: ModelProto, given: Feed, shapes: InputShapes) -> Iterator[list[Feed]]:
     """First a feed at the size analysed and, where it could take another path, one at an odd size with other flags.
 

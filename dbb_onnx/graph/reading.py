@@ -51,7 +51,9 @@ def parse(path: Path, in_place: bool = True) -> ModelProto:
                 raise InputError(
                     f"'{path}' is over 2 GB or is a device, so it is no ONNX file; give the model, not its data."
                 )
-            if not (in_place and path.is_file()):
+            if not (
+                in_place and path.is_file() and f"{path}{path.resolve()}".isprintable()
+            ):  # the path goes into protos
                 return ModelProto.FromString(file.read())
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return wire.read(data, path.name)

@@ -163,6 +163,13 @@ class Graph:
                 node.inputs[index] = new
             self._touch(node)
 
+    def store_operand(self, node: Node, index: int, array: Array) -> None:
+        """Give a node a new constant in place of one operand."""
+        constant = self._define(self.scope.fresh_name(f"{node.inputs[index].name}_stored"))
+        constant.stored, constant.fact = array, Fact.of(array)
+        node.inputs[index] = constant
+        self._touch(node)
+
     def swap_producers(self, a: Tensor, b: Tensor) -> None:
         first, second = a.producer, b.producer
         assert first is not None

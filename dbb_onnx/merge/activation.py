@@ -75,7 +75,11 @@ def choose_channels_first(graph: Graph, rules: Mapping[str, Rule]) -> Iterator[R
                 continue
             form = link.apply(found.form)
             (old,), (new,) = found.form.terms, form.terms
-            if new.filter.window == old.filter.window and cost.term(new) <= cost.term(old):
+            if (
+                new.filter.window == old.filter.window
+                and new.filter.wiring.fan_in <= old.filter.wiring.fan_in
+                and cost.term(new) <= cost.term(old)
+            ):
                 build = Builder(graph, needed[0], [found.conv, *found.nodes, *steps])
                 found.emit(form, build)
                 yield build.finish(channel_axis=form.layout[1])

@@ -69,7 +69,7 @@ def _extend(planner: Planner, option: Option, parts: list[_Paths]) -> _Paths:
         return whole
     if len(parts) > 1:
         return _Paths(paths, node.op)
-    step = ("Ring",) if node.op != "Reshape" and link.nodes else (caption(node),) if link.sweeps != 0 else ()
+    step = ("Ring",) if "ring" in planner.links.passes[option.tensor] else (caption(node),) if link.sweeps != 0 else ()
     if parts[0].join:
         return _Paths(paths, parts[0].join, _shortened(parts[0].after + step))
     return _Paths([path._replace(steps=_shortened(path.steps + step)) for path in paths])

@@ -14,6 +14,7 @@ POINTWISE = frozenset(
     {
         *("Add", "Sub", "Mul", "Div", "Pow", "Cast", "Clip", "Erf", "Tanh", "Softplus", "Sigmoid", "HardSigmoid"),
         *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "HardSwish", "Swish"),
+        *("Softsign", "ThresholdedRelu", "Abs", "Exp", "Max", "Min"),
     }
 )
 LARGEST_GATE = 12  # nodes; GELU through Tanh has nine

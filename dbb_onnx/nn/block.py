@@ -86,6 +86,11 @@ class DiverseBranchBlock(nn.Module):
         result: Tensor = self.norm(sum(others, first))
         return result
 
+    @property
+    def weight(self) -> Tensor:
+        """The first branch's, for code that asks a Conv's weight for its type or device."""
+        return next(self.parameters())
+
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, branches={self.kinds}"
 

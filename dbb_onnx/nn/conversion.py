@@ -19,7 +19,7 @@ def convert(model: nn.Module, keep_weights: bool = False, **options: Any) -> nn.
     the last BatchNorm of each other branch starts at zero. `options` go to each `DiverseBranchBlock`.
     """
     holder = nn.Sequential(copy.deepcopy(model))  # so that a bare Conv has a parent too
-    norm_names = _norms_after_convs(holder)
+    norm_names = dict(_norms_after_convs(holder, training=True) & _norms_after_convs(holder, training=False))
     in_blocks = {
         part for block in holder.modules() if isinstance(block, DiverseBranchBlock) for part in block.modules()
     }
@@ -27,8 +27,10 @@ def convert(model: nn.Module, keep_weights: bool = False, **options: Any) -> nn.
     for name, conv in holder.named_modules():
         if not isinstance(conv, nn.Conv2d) or conv in in_blocks or not all(1 < size < 7 for size in conv.kernel_size):
             continue
-        if type(conv) is not nn.Conv2d:
-            log.warning("Left '%s' as it is: a %s may compute anything.", name.removeprefix("0."), type(conv).__name__)
+        if type(conv) is not nn.Conv2d or _has_hooks(conv):
+            log.warning(
+                "Left '%s' as it is: a subclass of Conv2d, or a hook, may compute anything.", name.removeprefix("0.")
+            )
             continue
         norm = holder.get_submodule(norm_names[name]) if name in norm_names else None
         replacements[conv] = _block(conv, norm, keep_weights, options).train(conv.training)
@@ -68,13 +70,13 @@ class _OneLevel(fx.Tracer):
         return True
 
 
-def _norms_after_convs(model: nn.Module) -> dict[str, str]:
+def _norms_after_convs(model: nn.Module, training: bool) -> set[tuple[str, str]]:
     """By name, each Conv whose result goes to one BatchNorm and nowhere else, and that BatchNorm.
 
     The order of attributes does not tell, so each module's `forward` is traced. Where one cannot be, its
     BatchNorms stay after the blocks, which is always right.
     """
-    model = copy.deepcopy(model)  # tracing runs user code, which may store what it is given
+    model = copy.deepcopy(model).train(training)  # tracing runs user code, which may store what it is given
     calls: Counter[nn.Module] = Counter()
     pairs: list[tuple[str, str]] = []
     for prefix, parent in model.named_modules():
@@ -84,6 +86,8 @@ def _norms_after_convs(model: nn.Module) -> dict[str, str]:
             nodes = _OneLevel().trace(parent).nodes
         except Exception as error:  # whatever the user's `forward` makes of a stand-in for a tensor
             log.debug("Could not trace '%s': %s", prefix, error)
+            # It may step through the layers of a Sequential by itself.
+            calls.update(layer for child in parent.children() if isinstance(child, nn.Sequential) for layer in child)
             continue
         names = {node: f"{prefix}.{node.target}".lstrip(".") for node in nodes if node.op == "call_module"}
         calls.update(map(model.get_submodule, names.values()))
@@ -95,11 +99,14 @@ def _norms_after_convs(model: nn.Module) -> dict[str, str]:
         ]
     owners = Counter(child for parent in model.modules() for child in parent.children())
     once = {name for name, module in model.named_modules() if calls[module] == owners[module] == 1}
-    return {conv: norm for conv, norm in pairs if {conv, norm} <= once and _is_norm(model.get_submodule(norm))}
+    return {(conv, norm) for conv, norm in pairs if {conv, norm} <= once and _is_norm(model.get_submodule(norm))}
 
 
 def _is_norm(module: nn.Module) -> bool:
     """timm's BatchNormAct2d runs its children, a dropout and an activation, after normalising."""
-    return type(module) is nn.BatchNorm2d or (
-        isinstance(module, nn.BatchNorm2d) and type(module).__name__ == "BatchNormAct2d"
-    )
+    is_known = isinstance(module, nn.BatchNorm2d) and type(module).__name__ in ("BatchNorm2d", "BatchNormAct2d")
+    return is_known and not _has_hooks(module)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.numpy_ops import margins
 from dbb_onnx.graph.view import Graph, Rewrite
 from dbb_onnx.merge.carry import Carrier, carry_affines
 from dbb_onnx.passes import reshape
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, keeps_constants
+from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, keeps_constants, reduced_axes
 
 
 def across_average(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
@@ -23,9 +24,10 @@ def across_average(node: Node, affine: Affine, given: Tensor, wanted: Tensor) ->
     return affine
 
 
-def across_mean(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
+def across_reduction(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
     rank = len(node.inputs[0].fact.dims)
-    axes = {axis % rank for axis in (node.inputs[1].value() if node.operand(1) else node.attributes["axes"])}
+    axes = reduced_axes(node)
+    affine = _positive(affine) if node.op == "ReduceMax" else affine
     # For each axis of the result, the input's.
     kept = [axis for axis in range(rank) if axis not in axes or node.attributes.get("keepdims", 1)]
     if affine.axis is None:
@@ -40,6 +42,13 @@ def across_maximum(node: Node, affine: Affine, given: Tensor, wanted: Tensor) ->
     if len(node.outputs) > 1:
         raise Refusal("it gives indices too")
     return across_average(node, _positive(affine), given, wanted)
+
+
+def across_mirror(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
+    amounts = margins(len(given.fact.dims), *node.parameters(), **node.attributes)
+    if node.attributes.get("mode", "constant") == "constant" or (affine.axis and any(amounts[affine.axis])):
+        raise Refusal("it pads with something other than each channel's own values")
+    return affine
 
 
 def across_relu(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
@@ -59,7 +68,8 @@ CARRIERS: dict[str, Carrier] = {
     **dict.fromkeys((*POOLS, *RESIZES), across_average),
     **dict.fromkeys(("MaxPool", "GlobalMaxPool"), across_maximum),
     **dict.fromkeys(("Relu", "LeakyRelu", "PRelu"), across_relu),
-    "ReduceMean": across_mean,
+    **dict.fromkeys(("ReduceMean", "ReduceMax"), across_reduction),
+    "Pad": across_mirror,
 }
 
 

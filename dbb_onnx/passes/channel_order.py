@@ -33,12 +33,20 @@ def stepped_slice(node: Node, output: Tensor) -> Link | None:
     return link if axis == 1 or step < 0 else None  # a forward step on another axis is a stride in space
 
 
+def reshaped_transpose(last: Node) -> list[Node]:
+    """The Reshape and Transpose that lead to this Reshape, and itself; or nothing."""
+    turn = last.inputs[0].producer
+    split = turn.inputs[0].producer if turn and turn.op == "Transpose" else None
+    if turn and split and split.op == "Reshape" and not (turn.inputs[0].protected or last.inputs[0].protected):
+        return [split, turn, last]
+    return []
+
+
 def shuffle(node: Node, output: Tensor) -> Link | None:
     """Reshape, Transpose, Reshape, where only the parts of one axis change places."""
-    turn = node.inputs[0].producer
-    split = turn.inputs[0].producer if turn and turn.op == "Transpose" else None
-    if not (turn and split and split.op == "Reshape") or turn.inputs[0].protected or node.inputs[0].protected:
+    if not (nodes := reshaped_transpose(node)):
         return None
+    split, turn, _ = nodes
     data, parts, perm = split.inputs[0], turn.inputs[0].fact.dims, turn.attributes["perm"]
     moved = [axis for axis, source in enumerate(perm) if axis != source]
     first, stop = moved[0], moved[-1] + 1
@@ -53,7 +61,7 @@ def shuffle(node: Node, output: Tensor) -> Link | None:
     order = (
         np.arange(volume(sizes)).reshape(list(map(guess, sizes))).transpose([axis - first for axis in perm[first:stop]])
     )
-    return _picking(data, first, order.ravel(), [split, turn, node])
+    return _picking(data, first, order.ravel(), nodes)
 
 
 def _picking(data: Tensor, axis: int, order: Array, nodes: list[Node] | None = None) -> Link:

@@ -2,6 +2,10 @@
 
 from contextlib import suppress
 
+import numpy as np
+
+from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra.size import Dim, Size, is_static
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.facts import SMALL
 from dbb_onnx.graph.nodes import Node, Tensor
@@ -10,6 +14,12 @@ from dbb_onnx.passes.base import Pass
 
 
 def fold_constants(graph: Graph) -> int:
+    targets = []
+    for node in (node for node in graph.nodes if node.op == "Reshape" and not node.in_call):
+        if (target := _constant_target(node)) is not None:
+            targets.append(node.inputs[1])
+            graph.store_operand(node, 1, target)
+    graph.prune(targets)
     released = _released_bytes(graph)
     needed = {tensor for tensor in graph.tensors.values() if tensor.protected}
     rewrites = []
@@ -24,7 +34,24 @@ def fold_constants(graph: Graph) -> int:
                 continue
         needed.update(node.inputs)
     graph.apply(rewrites[::-1])
-    return len(rewrites)
+    return len(targets) + len(rewrites)
+
+
+def _constant_target(reshape: Node) -> Array | None:
+    """A Reshape's symbolic sizes as 0, "the input's", or -1, "the rest". The Shape that gave them then pins nothing."""
+    sizes, dims = reshape.inputs[1].fact.sizes, reshape.inputs[0].fact.shape or ()
+    if sizes is None or sizes.ndim != 1:
+        return None
+    target: list[Dim] = sizes.tolist()
+    fixed = [size for size in target if isinstance(size, int)]
+    if len(fixed) == len(target) - 1 and min(fixed, default=1) > 0:
+        target = [size if isinstance(size, int) else -1 for size in target]
+    elif not reshape.attributes.get("allowzero"):
+        target = [
+            0 if isinstance(size, Size) and dims[axis : axis + 1] == (size,) else size
+            for axis, size in enumerate(target)
+        ]
+    return np.array(target, np.int64) if is_static(target) else None
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -55,7 +55,11 @@ def _with_scalar(node: Node) -> tuple[Tensor, float] | None:
     """A node's tensor and its scalar, if the scalar adds no axis."""
     for data, other in (node.inputs, node.inputs[::-1])[: 1 + (node.op != "Div")]:
         value = scalar(other)
-        if value is not None and data.is_data and len(other.fact.dims) <= len(data.fact.shape or (0,)):
+        if (
+            value is not None
+            and data.is_data
+            and len(other.fact.dims) <= (1 if data.fact.shape is None else len(data.fact.shape))
+        ):
             return data, value
     return None
 

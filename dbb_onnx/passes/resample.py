@@ -28,6 +28,8 @@ def keeps_constants(node: Node) -> bool:
     if node.op in RESIZES:
         return attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
     overhangs = any(attributes.get("pads", ())) or attributes.get("auto_pad", "").startswith("SAME")
+    if overhangs and max(attributes.get("dilations", ()), default=1) > 1:  # a window may miss the input altogether
+        return False
     return not (attributes.get("count_include_pad") and (overhangs or attributes.get("ceil_mode")))
 
 
@@ -35,12 +37,32 @@ def is_spatial_resize(node: Node) -> bool:
     before, after = node.inputs[0].fact.shape, node.outputs[0].fact.shape
     if not before or not after or before[:2] != after[:2] or not keeps_constants(node):
         return False
+    if not node.operand(3):  # a scale of 1.1 can leave the number of channels as it is, and still move them
+        given = node.operand(2) or node.inputs[-1]
+        scales = node.attributes.get("scales") or (given.value() if given.fact.constant else [0] * len(before))
+        axes = node.attributes.get("axes", range(len(before)))
+        if any(scale != 1 for axis, scale in zip(axes, scales, strict=False) if axis % len(before) < 2):
+            return False
     return node.attributes.get("mode", "nearest") in ("nearest", "linear", "bilinear")
+
+
+def reduced_axes(node: Node) -> set[int]:
+    """Of a Reduce operator. Empty if it reduces all, or they are unknown."""
+    given, rank = node.operand(1), len(node.inputs[0].fact.shape or ())
+    axes = (given.value() if given.fact.constant else ()) if given else node.attributes.get("axes", ())
+    return {int(axis) % rank for axis in axes} if rank else set()
+
+
+def _is_pool(node: Node) -> bool:
+    is_spatial_mean = (
+        node.op == "ReduceMean" and node.attributes.get("keepdims", 1) and min(reduced_axes(node), default=0) > 1
+    )
+    return node.op in POOLS or bool(is_spatial_mean)
 
 
 def pool_first(graph: Graph) -> Iterator[Rewrite]:
     for pool in graph.nodes:
-        conv = pool.inputs[0].producer if pool.op in POOLS and pool.inputs[0].only_reader else None
+        conv = pool.inputs[0].producer if _is_pool(pool) and pool.inputs[0].only_reader else None
         if not (conv and (form := _pointwise(conv)) and (keeps_constants(pool) or not form.biased)):
             continue
         if _cost(form, pool, conv_first=False) < _cost(form, pool, conv_first=True):

@@ -25,8 +25,13 @@ def across_reshape(node: Node, affine: Affine, given: Tensor, wanted: Tensor) ->
     for axis, size in enumerate(new):
         if size == channels and (_same_volume(outer, new[:axis]) or _same_volume(inner, new[axis + 1 :])):
             return affine._replace(axis=axis - len(new))
-    if is_static((channels, *inner)) and new and new[-1] == volume((channels, *inner)):  # flattened
-        return affine.repeated(volume(inner), axis=-1)
+    if (
+        new
+        and isinstance(size := new[-1], int)
+        and is_static((channels, *inner))
+        and size % volume((channels, *inner)) == 0
+    ):
+        return affine.flattened(volume(inner), size)
     raise Refusal("the Reshape mixes channels")
 
 

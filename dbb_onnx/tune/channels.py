@@ -17,7 +17,7 @@ from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.view import Graph, Rewrite
 from dbb_onnx.merge.fused import POINTWISE
 from dbb_onnx.passes.kernels import filter_form
-from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, with_channels
+from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, reduced_axes, with_channels
 
 ON_EACH_CHANNEL = POINTWISE | {*POOLS, "MaxPool", "GlobalMaxPool", "BatchNormalization"}
 
@@ -26,13 +26,6 @@ def _channels(tensor: Tensor) -> int:
     """Of an image, or zero."""
     shape = tensor.fact.shape or ()
     return shape[1] if len(shape) == 4 and isinstance(shape[1], int) else 0
-
-
-def _is_global_mean(node: Node) -> bool:
-    axes = (
-        node.inputs[1].value() if node.operand(1) and node.inputs[1].fact.constant else node.attributes.get("axes", ())
-    )
-    return node.op == "ReduceMean" and {axis % 4 for axis in axes} == {2, 3}
 
 
 def _role(node: Node) -> str | None:
@@ -51,7 +44,9 @@ def _role(node: Node) -> str | None:
     alike = len({_channels(tensor) for tensor in (*data, *node.outputs)}) == 1
     return (
         "each"
-        if known and alike and (node.op in ON_EACH_CHANNEL or (node.op == "ReduceMean" and _is_global_mean(node)))
+        if known
+        and alike
+        and (node.op in ON_EACH_CHANNEL or (node.op == "ReduceMean" and reduced_axes(node) == {2, 3}))
         else None
     )
 

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -49,6 +49,7 @@ class Search:
         self,
         scope: ModelScope,
         target: Target,
+        may_fix: Collection[str],
         seconds: float,
         settings: Settings | None,
         remake: Callable[[float, RegionCheck | None], Candidate],
@@ -56,6 +57,7 @@ class Search:
         self.scope, self.target, self.remake = scope, target, remake
         # A region that fails is an alternative less, and no fault in the output.
         self.check = RegionCheck(settings, Verification()) if settings else None
+        self.may_fix = set(may_fix)  # the inputs whose size the user has named
         self.seconds, self.deadline = seconds, perf_counter() + seconds
         self.tuning = Tuning(target.provider, target.threads)
         self._slowest_race = 0.0
@@ -172,7 +174,7 @@ class Search:
         alike = defaultdict(list)
         for run in winograd.runs(graph):
             alike[_signature(run)].append(run)
-        if alike and self.best.report.assumed_shapes.keys() - self.scope.input_shapes.keys():
+        if alike and self.best.report.assumed_shapes.keys() - self.may_fix:
             self.tuning.notes.append("Winograd was not tried, as it fixes sizes; give them with --input-shape")
             return {}
         winners = {}
