@@ -56,7 +56,7 @@ def rewritten(model, propose):
 
 
 @pytest.mark.parametrize("shape", ["1,16,8,8", "2,16,7,13", "1,16,1,2"])
-@pytest.mark.parametrize("variant", [(4,), (2,), (4, 3), (4, 0, True), (2, 5, True)], ids=str)
+@pytest.mark.parametrize("variant", [(4,), (2,), (4, 3), (4, 0, True), (3, 0, True), (2, 5, True)], ids=str)
 @pytest.mark.parametrize("opset", [9, 21])
 def test_winograd_is_exact_in_standard_operators(variant, shape, opset):
     model = parse(STAGE.replace("SHAPE", shape), opset, 10)
@@ -64,7 +64,17 @@ def test_winograd_is_exact_in_standard_operators(variant, shape, opset):
         model,
         lambda graph: [winograd.rewrite(graph, each, winograd.Variant(*variant)) for each in winograd.runs(graph)],
     )
-    assert ops(result).keys() <= {"Gather", "MatMul", "Reshape", "Transpose", "Concat", "Add", "Relu", "LeakyRelu"}
+    assert ops(result).keys() <= {
+        "Gather",
+        "Gemm",
+        "MatMul",
+        "Reshape",
+        "Transpose",
+        "Concat",
+        "Add",
+        "Relu",
+        "LeakyRelu",
+    }
     assert ops(result)["Transpose"] == 4  # in and out of two runs, which the second output parts
     assert_same(model, result)
 

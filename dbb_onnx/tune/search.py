@@ -93,7 +93,11 @@ class Search:
             self._try(partial(self._blocked, name, propose))
         if self.best is not default:
             log.info("Tuning: timing the result")
-            self.tuning.speedup = self._speedups([baseline, self._best_runner], self.seconds / 20)[0]
+            # In new sessions: the winner's may just have been lucky in where its memory lay.
+            del baseline, self._best_runner
+            self.tuning.speedup = self._speedups(
+                [self._runner(each.model) for each in (default, self.best)], self.seconds / 20
+            )[0]
         return self.best if self.tuning.speedup >= LEAST_GAIN else default
 
     def _has_time(self) -> bool:

@@ -1,7 +1,6 @@
 """Runs of 3x3 Convs as Winograd's algorithm, in Gather and MatMul. Nodes between them keep its order of pixels."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -67,7 +66,8 @@ def variants(run: list[Node]) -> list[Variant]:
     tiles = batch * height * width // 16
     if tiles > 400:
         return [Variant(4), Variant(4, max(128, tiles // MOST_STRIPS))]
-    return [Variant(4), Variant(4, split=True), *([Variant(2, split=channels > 64)] if tiles < 32 else [])]
+    smaller = [Variant(tile, split=channels > 64) for tile in (3, 2) if tiles < 32]
+    return [Variant(4), Variant(4, split=True), *smaller]
 
 
 def rewrite(graph: Graph, run: list[Node], variant: Variant) -> Rewrite:
@@ -106,7 +106,7 @@ class _Writer:
         weight = transformed(form.terms[0].filter.weight.get(), tile)
         products, _, channels = weight.shape
         weights = [build.weight("weight", part) for part in (weight if self.variant.split else [weight])]
-        bias = np.outer(np.arange(tile**2 + tile) < tile**2, form.bias.get().value)[:, None]
+        bias = form.bias.get().value
         data, rows = self._matrix(node.inputs[0])
         forward, _, back = transforms(tile)
 
@@ -114,11 +114,15 @@ class _Writer:
         for strip in self.strips:
             count = strip.stop - strip.start
             name = self._transform(self._gather(data, tiles[:, strip]), forward, forward)
-            name = self._multiply(self._reshape(name, products, count, -1), weights)
+            if self.variant.split:
+                name = self._products(name, count, weights, bias)
+            else:
+                name = build.node("MatMul", self._reshape(name, products, count, -1), *weights)
             name = self._transform(name, np.pad(back, [(0, 1), (0, 0)]), back)
-            if form.biased:
+            if form.biased and not self.variant.split:
+                but_for_zeros = np.outer(np.arange(tile**2 + tile) < tile**2, bias)[:, None]
                 name = build.node(
-                    "Add", self._reshape(name, -1, count, channels), self._constant("bias", bias, np.float32)
+                    "Add", self._reshape(name, -1, count, channels), self._constant("bias", but_for_zeros, np.float32)
                 )
             results.append(self._reshape(name, -1, channels))
         return build.node("Concat", *results, axis=0) if len(results) > 1 else results[0]
@@ -129,11 +133,19 @@ class _Writer:
             tiles = self.build.node("MatMul", self._constant("transform", matrix, np.float32), lines)
         return tiles
 
-    def _multiply(self, data: str, weights: list[str]) -> str:
-        if len(weights) == 1:
-            return self.build.node("MatMul", data, *weights)
-        parts = (self._gather(data, np.array(index)) for index in range(len(weights)))
-        return self.build.node("Concat", *map(partial(self.build.node, "MatMul"), parts, weights), axis=0)
+    def _products(self, data: str, count: int, weights: list[str], bias: Array) -> str:
+        """One MatMul for each product. The one at the point (1, 1) reaches every output once, so it takes the bias."""
+        build, parts = self.build, []
+        data = self._reshape(data, len(weights), count, -1)
+        for index, weight in enumerate(weights):
+            part = self._gather(data, np.array(index))
+            is_ones = index == self.variant.tile + 3
+            parts.append(
+                build.node("Gemm", part, weight, self._constant("bias", bias, np.float32))
+                if is_ones
+                else build.node("MatMul", part, weight)
+            )
+        return build.node("Concat", *parts, axis=0)
 
     def _matrix(self, tensor: Tensor) -> tuple[str, Rows]:
         if tensor not in self.matrices:
