@@ -156,7 +156,8 @@ class DiverseBranchBlock(nn.Module):
 
     def _mean(self, sides: Sides) -> list[nn.Module]:
         if self.dilation != (1, 1):
-            return [*_zero_pad(sides), DilatedMean(self.out_channels, self.kernel_size, self.stride, self.dilation)]
+            before, own = _split(sides)
+            return [*before, DilatedMean(self.out_channels, self.kernel_size, self.stride, own, self.dilation)]
         before, own = _split(sides, most=min(self.kernel_size) // 2)
         return [
             *before,

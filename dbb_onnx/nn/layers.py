@@ -50,11 +50,16 @@ class DilatedMean(nn.Module):
     weight: Tensor
 
     def __init__(
-        self, channels: int, size: tuple[int, ...], stride: tuple[int, ...], dilation: tuple[int, ...]
+        self,
+        channels: int,
+        size: tuple[int, ...],
+        stride: tuple[int, ...],
+        padding: tuple[int, int],
+        dilation: tuple[int, ...],
     ) -> None:
         super().__init__()
-        self.stride, self.dilation = stride, dilation
+        self.channels, self.stride, self.padding, self.dilation = channels, stride, padding, dilation
         self.register_buffer("weight", torch.full((channels, 1, *size), 1 / (size[0] * size[1])), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.conv2d(input, self.weight, None, self.stride, 0, self.dilation, self.weight.shape[0])
+        return functional.conv2d(input, self.weight, None, self.stride, self.padding, self.dilation, self.channels)
