@@ -39,7 +39,7 @@ from dbb_onnx.passes import (
 )
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.report.census import count
-from dbb_onnx.report.changes import apply_and_record, settle_replacements
+from dbb_onnx.report.changes import apply_and_record, record_removals, settle_replacements
 from dbb_onnx.report.dense_blocks import dense_blocks
 from dbb_onnx.report.record import NearMiss, Report
 
@@ -148,8 +148,7 @@ class Pipeline:
                 "The passes did not settle in %d rounds; the result is right but may not be final.", MOST_ROUNDS
             )
         self.report.near_misses += near_misses(graph, merger.planner)
-        for node in graph.removed:
-            self.report.replacements.setdefault(node.label, ())
+        record_removals(graph, self.report)
         count(graph, self.report.after)
         return changed
 

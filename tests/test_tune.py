@@ -182,3 +182,11 @@ def test_the_budget_and_a_model_that_cannot_be_timed_are_reported():
 def test_with_the_real_clock():
     model = parse(STAGE.replace("SHAPE", "1,16,12,12"))
     assert_same(model, optimize(model, tune=True, threads=1, tune_seconds=3, strict=True).model)
+
+
+def test_replacements_name_only_nodes_of_the_tuned_model(clock):
+    clock(1.5)
+    result, report = optimize(parse(GHOST), tune=True)
+    named = {name for names in report.replacements.values() for name in names}
+    assert named
+    assert named <= {node.name for node in result.graph.node}

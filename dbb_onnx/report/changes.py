@@ -52,6 +52,12 @@ def _joins_and_filters(nodes: Iterable[Node]) -> tuple[int, int]:
     )
 
 
+def record_removals(graph: Graph, report: Report) -> None:
+    """Nodes that went without a replacement: dead, constant, or doing nothing."""
+    for node in graph.removed:
+        report.replacements.setdefault(node.label, ())
+
+
 def settle_replacements(report: Report) -> None:
     """A replacement may have been replaced in turn. Leave the input's nodes, each with the output's."""
     final: dict[str, tuple[str, ...]] = {}

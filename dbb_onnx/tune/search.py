@@ -19,7 +19,7 @@ from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.scope import ModelScope
 from dbb_onnx.graph.view import Graph, Rewrite
 from dbb_onnx.report.census import count_all, multiply_adds
-from dbb_onnx.report.changes import apply_and_record, settle_replacements
+from dbb_onnx.report.changes import apply_and_record, record_removals, settle_replacements
 from dbb_onnx.report.record import Choice, Comparison, Counts, Report, Tuning, Verification
 from dbb_onnx.runtime import RunError
 from dbb_onnx.timing import Target, race
@@ -148,7 +148,7 @@ class Search:
         merged = list(report.changes)
         apply_and_record(graph, rewrites, report)
         graph.prune([rewrite.tensor for rewrite in rewrites])
-        report.replacements = {node.label: () for node in graph.removed} | report.replacements
+        record_removals(graph, report)
         settle_replacements(report)
         report.changes, report.after = merged, count_all(graph, Counts())
         return Candidate(graph.to_model(), report)
