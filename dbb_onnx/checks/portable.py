@@ -26,8 +26,9 @@ def as_float32(model: ModelProto, storage: Storage, types: Collection[int], shak
     for tensor in protos.tensors(copy):
         if tensor.data_type in types:
             array = storage.read(tensor)
-            noise = random.uniform(-0.5, 0.5, array.shape) * epsilon(array.dtype) if shaken and array.ndim > 1 else 0
-            tensor.CopyFrom(numpy_helper.from_array((widened(array) * (1 + noise)).astype(np.float32), tensor.name))
+            if shaken and array.ndim > 1:
+                array = widened(array) * (1 + random.uniform(-0.5, 0.5, array.shape) * epsilon(array.dtype))
+            tensor.CopyFrom(numpy_helper.from_array(array.astype(np.float32), tensor.name))
     for scope in protos.all_scopes(copy):
         declared = [*scope.value_info, *((*scope.input, *scope.output) if isinstance(scope, GraphProto) else ())]
         for value in declared:

@@ -43,12 +43,10 @@ def _rank(node: Node) -> int:
             return len(second)
         case "Transpose":
             return len(node.attributes.get("perm", ()))
-        case "Pad" if node.arity < 4:
-            return (
-                guess(second[0])
-                if node.arity > 1 and second and node.inputs[1].fact.constant
-                else len(node.attributes.get("pads", ()))
-            ) // 2
+        case "Pad" if node.arity == 1:
+            return len(node.attributes.get("pads", ())) // 2
+        case "Pad" if node.arity < 4 and second and node.inputs[1].fact.constant:
+            return guess(second[0]) // 2
     return 0
 
 

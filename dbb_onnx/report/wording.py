@@ -54,8 +54,13 @@ def remarks(report: Report) -> list[Line]:
     return [*map(Line, lines), *(_tuning(report.tuning) if report.tuning else ())]
 
 
+def spelled_shapes(shapes: dict[str, list[int]]) -> list[str]:
+    """As `--input-shape` takes them."""
+    return [f"{name}={','.join(map(str, shape))}" for name, shape in shapes.items()]
+
+
 def _shapes(shapes: dict[str, list[int]]) -> str:
-    words = [f"{name}={','.join(map(str, shape))}" for name, shape in shapes.items()]
+    words = spelled_shapes(shapes)
     return " ".join(words[:3]) + " ..." * (len(words) > 3)
 
 

@@ -21,6 +21,7 @@ from dbb_onnx.graph.view import Graph, Rewrite
 from dbb_onnx.report.census import count_all, multiply_adds
 from dbb_onnx.report.changes import apply_and_record, record_removals, settle_replacements
 from dbb_onnx.report.record import Choice, Comparison, Counts, Report, Tuning, Verification
+from dbb_onnx.report.wording import spelled_shapes
 from dbb_onnx.runtime import RunError
 from dbb_onnx.timing import Target, race
 from dbb_onnx.tune import winograd
@@ -89,8 +90,13 @@ class Search:
         self.best, self._best_runner = default, baseline
         self._try(partial(self._leaning, default))
         self._try(self._winograd)
-        for name, propose in (("widen groups", widen_groups), ("pad channels", pad_channels)):
-            self._try(partial(self._blocked, name, propose))
+        self._try(
+            partial(
+                self._blocked, "widen groups", lambda graph, block: self._checked(graph, widen_groups(graph, block))
+            )
+        )
+        # Padded channels span the graph, so only a comparison of whole models can check them.
+        self._try(partial(self._blocked, "pad channels", pad_channels))
         if self.best is not default:
             log.info("Tuning: timing the result")
             # In new sessions: the winner's may just have been lucky in where its memory lay.
@@ -166,9 +172,7 @@ class Search:
         candidates = {}
         for block in BLOCKS:
             graph = self._graph(self.best.model)
-            rewrites = propose(graph, block)
-            # Padded channels span the graph, so only a comparison of whole models can check them.
-            if rewrites := list(rewrites) if propose is pad_channels else self._checked(graph, rewrites):
+            if rewrites := list(propose(graph, block)):
                 candidates[f"{name} to blocks of {block}"] = self._rewritten(graph, rewrites)
         return candidates
 
@@ -203,9 +207,8 @@ class Search:
 
     def _fastest_variant(self, graph: Graph, run: list[Node]) -> tuple[float, winograd.Variant]:
         log.info("Tuning: Winograd for %s", run[0].label)
-        run = run[
-            : 1 + [index for index, node in enumerate(run) if node.op == "Conv"][:4][-1]
-        ]  # the rest are more of the same
+        convs = [index for index, node in enumerate(run) if node.op == "Conv"]
+        run = run[: convs[:4][-1] + 1]  # the rest are more of the same
         variants, alone = winograd.variants(run), _alone(graph, run)
         models = [alone]
         for variant in variants:
@@ -245,7 +248,5 @@ def _with_fixed_sizes(model: ModelProto, shapes: dict[str, list[int]]) -> ModelP
     fixed.CopyFrom(model)
     for value in (value for value in fixed.graph.input if value.name in shapes):
         value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shapes[value.name]))
-    fixed.metadata_props.add(
-        key=FIXED_SHAPES, value=" ".join(f"{name}={','.join(map(str, shape))}" for name, shape in shapes.items())
-    )
+    fixed.metadata_props.add(key=FIXED_SHAPES, value=" ".join(spelled_shapes(shapes)))
     return fixed
