@@ -15,6 +15,7 @@ from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.whole import Subject, compare_models
 from dbb_onnx.errors import InputError, Refusal, VerificationError
+from dbb_onnx.explain.census import count
 from dbb_onnx.graph import protos
 from dbb_onnx.graph.reading import ModelOrPath, open_model
 from dbb_onnx.graph.scope import InputShapes, ModelScope
@@ -24,8 +25,7 @@ from dbb_onnx.graph.writing import save
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.custom import UserRewrite, as_pass
 from dbb_onnx.pipeline import Pipeline, select
-from dbb_onnx.report.census import count_all
-from dbb_onnx.report.record import Comparison, Counts, Latency, Report, Verification
+from dbb_onnx.report.record import Comparison, Latency, Report, Verification
 from dbb_onnx.runtime import RunError
 from dbb_onnx.timing import Target, latencies, race
 from dbb_onnx.tune.search import Candidate, Search
@@ -225,7 +225,7 @@ def _passes(
 
 def _subject(model: ModelProto, storage: Storage, shapes: InputShapes) -> Subject:
     graph = Graph(model.graph, ModelScope(model, storage, input_shapes=shapes))
-    return Subject(model, storage, count_all(graph, Counts()))
+    return Subject(model, storage, count(graph))
 
 
 def _settings(

@@ -21,3 +21,7 @@ class Refusal(Exception):
     def __init__(self, reason: str, remedy: str = "") -> None:
         super().__init__(reason)
         self.reason, self.remedy = reason, remedy
+
+
+class Disputed(Refusal):
+    """The ONNX specification and onnxruntime give different results here, so neither may be relied on."""

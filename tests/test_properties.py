@@ -10,8 +10,8 @@ from dbb_onnx import apply_passes, optimize
 from dbb_onnx.graph.scope import ModelScope
 from dbb_onnx.graph.storage import Storage
 from dbb_onnx.graph.view import Graph
-from dbb_onnx.merge.links import Links
-from dbb_onnx.merge.planner import Planner
+from dbb_onnx.linear.graph import LinearGraph
+from dbb_onnx.linear.planner import Planner
 from dbb_onnx.pipeline import select
 
 seeds = st.integers(0, 2**32)
@@ -19,7 +19,7 @@ ONLY_ROUNDING = 1e-5
 
 
 def cost(model):
-    links = Links(Graph(model.graph, ModelScope(model, Storage())), select(), frozen=())
+    links = LinearGraph(Graph(model.graph, ModelScope(model, Storage())), select(), frozen=())
     return sum(recipe.price.cost for recipe in Planner(links, ()).ledger.recipes.values())
 
 

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
+from dbb_onnx.linear.merger import Merger
 from helpers import BLOCK, SAMPLE, assert_same, command, ops, parse, weights
 from onnx import numpy_helper
 
 from dbb_onnx import InputError, VerificationError, apply_passes, optimize, runtime, verify
-from dbb_onnx.merge.merger import Merger
 from dbb_onnx.testing import assert_equivalent
 
 

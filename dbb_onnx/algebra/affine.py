@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dbb_onnx.algebra.form import FOLD_FORWARD, Form
+from dbb_onnx.algebra.form import Form, Move
 from dbb_onnx.algebra.lazy import Array, Lazy
 from dbb_onnx.algebra.term import Kind
 from dbb_onnx.errors import Refusal
@@ -45,7 +45,7 @@ class Affine(NamedTuple):
         """Transform I."""
         kind = max((term.filter.kind for term in form.terms), default=Kind.UNIT)
         if kind is Kind.SCALE or (kind is Kind.UNIT and form.biased):  # one affine on another, with no Conv
-            form = replace(form, transforms=form.transforms | {FOLD_FORWARD})
+            form = replace(form, moves=form.moves | {Move.FOLD_FORWARD})
         if self.scale is not None:
             form = form.scaled(form.per_channel(self.shaped(self.scale)))
         return form if self.shift is None else form.shifted(Lazy.of(form.per_channel(self.shaped(self.shift))))

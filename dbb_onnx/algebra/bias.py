@@ -36,6 +36,11 @@ class Bias(NamedTuple):
         value = gains @ self.value.reshape(groups, -1, 1)
         return Bias(value.ravel(), np.sqrt(np.square(gains) @ np.square(self.magnitude).reshape(groups, -1, 1)).ravel())
 
+    def largest_after(self, weight: Array, groups: int) -> float:
+        """How large the products are that a convolution sums when it is given this bias."""
+        squares = kernel.response(np.square(weight), groups) @ np.square(self.value).reshape(groups, -1, 1)
+        return float(np.sqrt(squares.max()))
+
     def equals(self, fill: Array | float, epsilon: float) -> bool:
         """Whether `fill` is this bias as an exporter would compute it in a type with this epsilon.
 

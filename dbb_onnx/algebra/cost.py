@@ -13,6 +13,7 @@ from dbb_onnx.algebra.wiring import overlap
 NODE = 2000.0  # starting any operator
 ELEMENT = 4.0  # reading or writing one number
 WEIGHT = 4.0  # fetching one weight
+BYTE = 4.0  # the time that each run must save for a byte to be added to the file
 LANES = 8  # a dense Conv works on whole vectors of output channels
 GROUP_LANES = 16  # a group narrower than this takes as long as one this wide
 DEPTHWISE = 1.8  # one multiply-add of a depthwise Conv, which reuses nothing that it loads
@@ -57,8 +58,7 @@ def term(term: Term) -> float:
         return 0.0 if kind is Kind.UNIT else sweep(elements(term))
     pixels_in, pixels_out = volume((source.batch, *source.lengths)), volume((source.batch, *term.lengths))
     steps = pixels_in if window and window[0].mode == "transposed" else pixels_out
-    work = convolution(wiring.groups, wiring.fan_in, wiring.fan_out, windows.taps(window), pixels_in, pixels_out, steps)
-    return work + source.lean * sweep(elements(term)) if source.lean else work
+    return convolution(wiring.groups, wiring.fan_in, wiring.fan_out, windows.taps(window), pixels_in, pixels_out, steps)
 
 
 def joining(a: Term, b: Term) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 import numpy as np
 
@@ -12,13 +13,23 @@ from dbb_onnx.algebra.lazy import Array, Lazy
 from dbb_onnx.algebra.size import Dim, Shape, guess
 from dbb_onnx.algebra.term import Filter, Kind, Layout, Source, Term
 from dbb_onnx.algebra.window import POINT, Window
-from dbb_onnx.algebra.wiring import overlap
+from dbb_onnx.algebra.wiring import Wiring, overlap
 from dbb_onnx.errors import Refusal
 
-# Transforms that no single operator stands for: they happen when two forms meet.
-SEQUENCE, MULTI_SCALE = "sequence", "multi-scale"
+
+class Move(Enum):
+    """What no single operator stands for: it happens when two forms meet."""
+
+    COMPOSE = auto()
+    ALIGN = auto()
+    FOLD_FORWARD = auto()
+    THROUGH_CONCAT = auto()
+    DROP_CHANNELS = auto()
+    BORDER_TERM = auto()
+
+
 # These count only where they stand alone. Once two terms join, they were steps towards merging a block.
-FOLD_FORWARD, THROUGH_CONCAT, PRUNE_CHANNELS = ALONE = "fold-forward", "through-concat", "prune-channels"
+LONE_MOVES = (Move.FOLD_FORWARD, Move.THROUGH_CONCAT, Move.DROP_CHANNELS)
 
 
 class BorderRefusal(Refusal):
@@ -43,7 +54,9 @@ class Form:
     lengths: Shape
     epsilon: float  # of the element type
     ragged: bool = False  # the terms are not known to be of one size, so their sum may broadcast
-    transforms: frozenset[str] = frozenset()
+    moves: frozenset[Move] = frozenset()
+    depth: int = 0  # the most weights that were multiplied together
+    drops_channels: bool = False
 
     @staticmethod
     def of(source: Source, epsilon: float) -> "Form":
@@ -80,6 +93,7 @@ class Form:
             raise Refusal("")  # it would become several Convs, which is no near miss
         terms = [Term(term.source, both) for term in self.terms if (both := outer.after(term.filter))]
         self._check_border(outer.window, fill)
+        self._check_cancellation(outer)
 
         channels, bias, biased = len(outer.wiring.writes), self.bias, self.biased
         if outer.kind > Kind.UNIT:
@@ -87,19 +101,23 @@ class Form:
                 bias = Lazy(Bias.through, bias, outer.weight, outer.wiring.groups, keep=True)
             else:
                 bias = Lazy(Bias.zeros, channels)
-        transforms = self.transforms
+        moves = self.moves
         if outer.kind > Kind.SCALE:
             biased = (1 << channels) - 1 if biased else 0
             inner = max((term.filter.kind for term in self.terms), default=Kind.UNIT)
             if min(inner, outer.kind) > Kind.PICK:
-                transforms |= {SEQUENCE}
+                moves |= {Move.COMPOSE}
             elif inner is Kind.SCALE or (inner is Kind.UNIT and biased):
-                transforms |= {FOLD_FORWARD}
+                moves |= {Move.FOLD_FORWARD}
         lengths = windows.outputs(outer.window, self.lengths)
-        result = Form(
-            (), bias, biased, self.layout, self.batch, channels, lengths, self.epsilon, self.ragged, transforms
-        )
-        return result._with(terms)
+        result = Form((), bias, biased, self.layout, self.batch, channels, lengths, self.epsilon, self.ragged, moves)
+        result.depth, result.drops_channels = self.depth + (outer.kind > Kind.UNIT), self.drops_channels
+        result._with(terms)
+        if outer.kind is Kind.SCALE and self.epsilon == kernel.epsilon(np.float16):
+            is_sum = sum(len(term.filter.wiring.writes) for term in result.terms) > channels
+            if is_sum and np.abs(outer.weight.get()).max() > 1:
+                raise Refusal("its scale could overflow float16 in a part of the sum before it")
+        return result
 
     def _check_border(self, window: Window, fill: Array | float) -> None:
         """Composing is exact only if what pads this tensor is what its own formula gives there."""
@@ -120,18 +138,30 @@ class Form:
         if (self.biased or np.any(fill)) and not self.bias.get().equals(fill, self.epsilon):
             raise BorderRefusal(with_zeros=not np.any(fill))
 
+    def _check_cancellation(self, outer: Filter) -> None:
+        """`w * (x - mean)` is exact near the mean, where `w * x - w * mean` cancels two large rounded terms."""
+        if not self.biased or outer.kind is Kind.UNIT:
+            return
+        is_mixed = all(term.filter.mixes for term in self.terms)
+        if is_mixed and outer.kind is Kind.SCALE:  # the sums before it were rounded at that size already
+            return
+        bias = self.bias.get()
+        largest = np.abs(bias.value).max()
+        if not is_mixed:
+            largest = max(largest, bias.largest_after(outer.weight.get(), outer.wiring.groups))
+        if largest > kernel.largest_shift(min(self.epsilon, kernel.epsilon(np.float32)) if is_mixed else self.epsilon):
+            raise Refusal("the data is shifted far before it, and folding that shift would round away its digits")
+
     def plus(self, other: "Form") -> "Form":
         """Transforms II and VI."""
         if self.channels != other.channels:
             raise Refusal("one operand is broadcast along the channels")
-        ragged = self.ragged or other.ragged or (self.batch, self.lengths) != (other.batch, other.lengths)
         return replace(
-            self,
+            self._meeting(other),
             bias=Lazy(Bias.plus, self.bias, other.bias, keep=True),
             biased=self.biased | other.biased,
             lengths=tuple(max(pair, key=guess) for pair in zip(self.lengths, other.lengths, strict=True)),
-            ragged=ragged,
-            transforms=self.transforms | other.transforms,
+            ragged=self.ragged or other.ragged or (self.batch, self.lengths) != (other.batch, other.lengths),
         )._with(other.terms, self.terms)
 
     def concat(self, other: "Form") -> "Form":
@@ -139,12 +169,24 @@ class Form:
         if self.ragged or other.ragged:
             raise Refusal("the operands of the sum may be broadcast")
         return replace(
-            self,
+            self._meeting(other, Move.THROUGH_CONCAT),
             bias=Lazy(Bias.joined, self.bias, other.bias, keep=True),
-            biased=self.biased | other.biased << self.channels,
+            biased=self.biased | (other.biased << self.channels),
             channels=self.channels + other.channels,
-            transforms=self.transforms | other.transforms | {THROUGH_CONCAT},
         )._with((Term(source, part.moved(self.channels)) for source, part in other.terms), self.terms)
+
+    def _meeting(self, other: "Form", *moves: Move) -> "Form":
+        """This form, with the history of both."""
+        return replace(
+            self,
+            moves=self.moves.union(other.moves, moves),
+            depth=max(self.depth, other.depth),
+            drops_channels=self.drops_channels or other.drops_channels,
+        )
+
+    def bias_mask(self, channels: range) -> int:
+        """The bits of `biased` for these channels."""
+        return (self.biased >> channels.start) & ((1 << len(channels)) - 1)
 
     def sliced(self, channels: range) -> "Form":
         if not channels:
@@ -155,10 +197,23 @@ class Form:
             if (kept := overlap(part.wiring.writes, channels))
         )
         bias = Lazy(Bias.part, self.bias, channels, keep=True)
-        biased = self.biased >> channels.start & (1 << len(channels)) - 1
-        prunes = len(channels) < self.channels and any(part.kind > Kind.SCALE for _, part in self.terms)
-        transforms = self.transforms | {PRUNE_CHANNELS} if prunes else self.transforms
-        return replace(self, terms=terms, bias=bias, biased=biased, channels=len(channels), transforms=transforms)
+        result = replace(self, terms=terms, bias=bias, biased=self.bias_mask(channels), channels=len(channels))
+        if len(channels) < self.channels:
+            result.drops_channels = True
+            if any(part.kind > Kind.SCALE for _, part in self.terms):
+                result.moves |= {Move.DROP_CHANNELS}
+        return result
+
+    def unbiased(self) -> "Form":
+        """The same tensor, with its bias written as a Conv of ones. Zeros can then pad it."""
+        source, part = self.terms[0]
+        if not windows.is_pointwise(part.window) or source.ones:
+            raise Refusal("the bias does not have the extent of a source")
+        weight = Lazy(lambda bias: bias.value.reshape(-1, 1, *(1,) * len(part.window)), self.bias)
+        ones = source._replace(batch=1, channels=1, ones=True)
+        term = Term(ones, Filter(Kind.CONV, Wiring(range(1), range(self.channels)), part.window, weight))
+        bias = Lazy(Bias.zeros, self.channels)
+        return replace(self, terms=(*self.terms, term), bias=bias, biased=0, moves=self.moves | {Move.BORDER_TERM})
 
     def transposed(self, perm: Sequence[int]) -> "Form":
         return replace(self, layout=tuple(perm.index(axis) for axis in self.layout))
@@ -180,9 +235,9 @@ class Form:
                 terms.append(term)
                 continue
             old = terms.pop(index)
-            self.transforms = self.transforms.difference(ALONE)
+            self.moves = self.moves.difference(LONE_MOVES)
             if old.filter.window != term.filter.window and min(old.filter.kind, term.filter.kind) > Kind.SCALE:
-                self.transforms |= {MULTI_SCALE}
+                self.moves |= {Move.ALIGN}
             pending.append(both)
         self.terms = tuple(terms)
         return self

@@ -27,6 +27,11 @@ def epsilon(dtype: DTypeLike) -> float:
     return float(ml_dtypes.finfo(dtype).eps)
 
 
+def largest_shift(epsilon: float) -> float:
+    """The largest offset that data of unit spread may carry through a product without losing its digits."""
+    return min(max(16, 2**-14 / epsilon), 2**20)
+
+
 def place(
     weight: Array, wiring: Wiring, window: Window, into: Wiring, frame: Window, base: Array | None = None
 ) -> Array:

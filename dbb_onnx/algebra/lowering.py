@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from dbb_onnx.algebra import cost
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dbb_onnx.algebra import cost, kernel
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra.lazy import force
 from dbb_onnx.algebra.size import volume
 from dbb_onnx.algebra.term import Kind, Layout, Term, channels_first, channels_last
+from dbb_onnx.algebra.window import Axis, Window
+from dbb_onnx.errors import Refusal
 
 Operation = Literal["source", "slice", "transpose", "scale", "shift", "conv", "matmul", "border", "add", "concat"]
+FILTERS = ("conv", "matmul", "border")
 
 
 class Step(NamedTuple):
@@ -21,6 +28,7 @@ class Step(NamedTuple):
     cost: float = 0.0  # with its inputs'
     nodes: int = 0  # likewise
     filters: int = 0  # the Convs and matrix products among those nodes
+    weights: int = 0  # that they store
 
 
 def _step(
@@ -32,21 +40,25 @@ def _step(
     layout: Layout = (),
 ) -> Step:
     nodes = 1 + sum(step.nodes for step in inputs)
-    filters = (operation in ("conv", "matmul", "border")) + sum(step.filters for step in inputs)
+    filters = (operation in FILTERS) + sum(step.filters for step in inputs)
+    weights = sum(step.weights for step in inputs) + (term.filter.size if term and operation in FILTERS else 0)
     price += sum(step.cost for step in inputs)
-    return Step(operation, layout or inputs[0].layout, tuple(inputs), term, bias, price, nodes, filters)
+    return Step(operation, layout or inputs[0].layout, tuple(inputs), term, bias, price, nodes, filters, weights)
 
 
 def lower(form: Form) -> Step | None:
     """A sum of the terms that write every channel and a Concat of the rest.
 
-    None if those do not tile, or if a pad, crop or pool would have to become a Conv of its own.
+    None if those do not tile, if a pad, crop or pool would have to become a Conv of its own, or if a Conv would
+    read what a crop drops.
     """
     everything = range(form.channels)
     pieces: dict[range, list[Term]] = {}
     for term in form.terms:
         kind, _, window, _ = term.filter
         if kind in (Kind.PICK, Kind.POOL) or (kind is not Kind.CONV and not windows.is_pointwise(window)):
+            return None
+        if window and window[0].mode == "forward" and windows.taps(_uncropped(term)) > windows.taps(window):
             return None
         pieces.setdefault(term.filter.wiring.writes, []).append(term)
     whole = pieces.pop(everything, [])
@@ -62,8 +74,12 @@ def lower(form: Form) -> Step | None:
     return _sum(form, whole, everything, [joined], biased=carried)
 
 
+def _uncropped(term: Term) -> Window:
+    return tuple(map(Axis.without_crop, term.filter.window, term.source.lengths))
+
+
 def _sum(form: Form, terms: list[Term], channels: range, others: list[Step], biased: bool) -> Step:
-    bias = channels if biased and form.biased >> channels.start & (1 << len(channels)) - 1 else None
+    bias = channels if biased and form.bias_mask(channels) else None
     carrier = max(terms, key=lambda term: (not term.source.ones, term.filter.kind), default=None)
     steps = [_term(term, bias if term is carrier else None, form.layout) for term in terms] + others
     total = steps[0]
@@ -82,12 +98,8 @@ def _term(term: Term, bias: range | None, layout: Layout) -> Step:
             bias = None if one_node else bias
         return _step("shift", [step], work, term, bias) if bias else step
 
-    window = tuple(axis.without_crop(length) for axis, length in zip(part.window, source.lengths, strict=True))
-    wiring = part.wiring._replace(groups=1) if part.kind is Kind.MATRIX or not window else part.wiring
-    options = [Term(source, part.placed(wiring, window))]
-    if wiring.groups == 1 and len(wiring.reads) < source.channels:  # zero weights in place of a Slice
-        options.append(Term(source, part.placed(wiring._replace(reads=range(source.channels)), window)))
-    step = min((_filter(option, bias) for option in options), key=lambda step: step.cost)
+    wiring = part.wiring._replace(groups=1) if part.kind is Kind.MATRIX or not part.window else part.wiring
+    step = _filter(Term(source, part.placed(wiring, _uncropped(term))), bias)
     return _turned(step, layout, cost.elements(term))
 
 
@@ -115,3 +127,15 @@ def _operand(term: Term, layout: Layout) -> Step:
 
 def _turned(step: Step, layout: Layout, elements: int) -> Step:
     return step if step.layout == layout else _step("transpose", [step], cost.sweep(elements), layout=layout)
+
+
+def check_weights(form: Form, dtype: DTypeLike) -> None:
+    """Compute a form's weights ahead of time, and refuse it if they could not stand in for the original."""
+    lazies = [term.filter.weight for term in form.terms]
+    for lazy in lazies:
+        lazy.keep = True  # the next step of a long chain goes on from here
+    _, *weights = force(form.bias, *lazies)
+    for (_, part), weight in zip(form.terms, weights, strict=True):
+        kernel.rounded(weight, dtype)
+        if form.drops_channels and not kernel.response(np.abs(weight), part.wiring.groups).any(1).all():
+            raise Refusal("one Conv would read channels that are dropped, and they may hold NaN")

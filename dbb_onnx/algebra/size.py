@@ -15,6 +15,7 @@ from dbb_onnx.errors import Refusal
 @dataclass(eq=False, slots=True)
 class Symbol:
     guess: int  # a likely value, for costs and checks; never for proofs
+    is_disputed: bool = False  # ONNX's inference and onnxruntime give this size different values
     multiples: dict[tuple[int, int, int], "Symbol"] = field(default_factory=dict, repr=False)
 
 
@@ -75,6 +76,10 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def unknown(likely: int = 16) -> Size:
     return Size(Symbol(likely))
+
+
+def disputed(likely: Dim) -> Size:
+    return Size(Symbol(guess(likely), is_disputed=True))
 
 
 def guess(dim: Dim) -> int:

@@ -35,7 +35,6 @@ class Source(NamedTuple):
     channels: int
     lengths: Shape
     ones: bool = False  # not the tensor itself, but one channel of ones with its extent
-    lean: float = 0.0  # passes over its result that each Conv is taken to cost extra; more merges more close calls
 
 
 class Kind(IntEnum):
@@ -71,6 +70,16 @@ class Filter(NamedTuple):
     @property
     def is_elementwise(self) -> bool:
         return self.kind <= Kind.SCALE and windows.is_pointwise(self.window)
+
+    @property
+    def size(self) -> int:
+        """Of its weight."""
+        return len(self.wiring.writes) * self.wiring.fan_in * windows.taps(self.window)
+
+    @property
+    def mixes(self) -> bool:
+        """Whether each result is a sum of several products."""
+        return self.kind > Kind.PICK and self.wiring.fan_in * windows.taps(self.window) > 1
 
     def placed(self, wiring: Wiring, window: Window, base: Lazy[Array] | None = None) -> "Filter":
         """The same filter in a wider geometry, with zeros in the new places, plus `base`."""

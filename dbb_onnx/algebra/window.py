@@ -56,6 +56,12 @@ class Axis(NamedTuple):
         extra = -self.extra if self.mode == "transposed" else self.extra
         return -self.start, extra - self.stride + self.last + 1
 
+    @property
+    def output_padding(self) -> int:
+        """Of a transposed window: what makes its pads even, or at least not negative."""
+        before, after = self.pads
+        return before - after if 0 <= before - after < self.stride else max(0, -after)
+
     def output(self, length: Dim) -> Dim:
         if self.verbatim:
             return self.verbatim.length
@@ -123,9 +129,12 @@ def compose(outer: Window, inner: Window) -> Window:
         return inner if is_pointwise(outer) else outer
     crops = all(a.mode == "forward" and a.taps == a.stride == 1 and max(a.pads) <= 0 for a in outer)
     if crops and inner[0].mode == "transposed" and not inner[0].verbatim:
-        return tuple(
+        cropped = tuple(
             b._replace(start=b.start - a.start, extra=b.extra + a.extra) for a, b in zip(outer, inner, strict=True)
         )
+        if _is_lopsided(cropped) and not _is_lopsided(inner):
+            raise Refusal("it would give the ConvTranspose uneven pads, with which onnxruntime takes it off the GPU")
+        return cropped
     if any(axis.mode != "forward" for axis in outer + inner):
         raise Refusal("a transposed or automatically padded window only combines with a 1x1")
     return tuple(map(_compose_axis, outer, inner))
@@ -148,7 +157,14 @@ def hull(a: Window, b: Window, lengths: Shape | None) -> Window | None:
         return a
     if (lengths and outputs(a, lengths) != outputs(b, lengths)) or not all(map(_in_step, a, b)):
         return None
-    return tuple(p.including(q.start, q.last, q.spacing) for p, q in zip(a, b, strict=True))
+    both = tuple(p.including(q.start, q.last, q.spacing) for p, q in zip(a, b, strict=True))
+    return None if _is_lopsided(both) and not (_is_lopsided(a) or _is_lopsided(b)) else both
+
+
+def _is_lopsided(window: Window) -> bool:
+    """Whether it is a ConvTranspose's, and needs other pads at the end of an axis than at the start."""
+    written = (axis.without_crop(0) for axis in window if axis.mode == "transposed")
+    return any(axis.pads[0] != axis.pads[1] + axis.output_padding for axis in written)
 
 
 def _in_step(a: Axis, b: Axis) -> bool:

@@ -1,6 +1,6 @@
 """Equivalent copies of models that a provider cannot run as they stand."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -9,10 +9,9 @@ from dbb_onnx.algebra.kernel import epsilon, widened
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess
 from dbb_onnx.graph import protos
-from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.scope import InputShapes, ModelScope
 from dbb_onnx.graph.storage import Storage
-from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.graph.view import Graph
 from dbb_onnx.graph.windows import read_window
 
 # The CPU provider has a Conv for neither.
@@ -54,32 +53,17 @@ def has_same_with_dilation(node: NodeProto) -> bool:
 
 def with_explicit_pads(model: ModelProto, storage: Storage, shapes: InputShapes) -> ModelProto:
     """Valid at these input shapes only."""
-
-    def rewrite(graph: Graph) -> bool:
-        changed = [graph.rewrite_bodies(node, rewrite) for node in graph.nodes if node.has_bodies]
-        rewrites = list(_paddings(graph))
-        graph.apply(rewrites)
-        return any(changed) or bool(rewrites)
-
-    graph = Graph(model.graph, ModelScope(model, storage, input_shapes=shapes))
-    rewrite(graph)
-    return graph.to_model()
-
-
-def _paddings(graph: Graph) -> Iterator[Rewrite]:
-    for node in graph.nodes:
-        if has_same_with_dilation(node.proto):
-            yield Rewrite(
-                node.outputs[0], [node], [explicitly_padded(node, [guess(dim) for dim in node.inputs[0].fact.dims])]
-            )
-
-
-def explicitly_padded(node: Node, shape: list[int]) -> NodeProto:
-    before, after = zip(*(axis.pads for axis in read_window(node, lengths=tuple(shape[2:]))), strict=True)
-    proto = NodeProto()
-    protos.copy_fields(node.current_proto(), proto, {"attribute"})
-    proto.attribute.extend(
-        attribute for attribute in node.proto.attribute if attribute.name not in ("auto_pad", "pads")
-    )
-    proto.attribute.add(name="pads", type="INTS", ints=[*before, *after])
-    return proto
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    pending = [Graph(copy.graph, ModelScope(copy, storage, input_shapes=shapes))]
+    for graph in pending:
+        for node in graph.nodes:
+            pending += graph.bodies(node)
+            if has_same_with_dilation(node.proto):
+                window = read_window(node, lengths=tuple(map(guess, node.inputs[0].fact.dims[2:])))
+                before, after = zip(*(axis.pads for axis in window), strict=True)
+                kept = [attribute for attribute in node.proto.attribute if attribute.name not in ("auto_pad", "pads")]
+                node.proto.ClearField("attribute")
+                node.proto.attribute.extend([*kept, helper.make_attribute("pads", [*before, *after])])
+                node.touch()
+    return pending[0].to_model()

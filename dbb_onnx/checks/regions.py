@@ -4,191 +4,192 @@ A comparison of whole models misses errors behind pooling or ArgMax, and cannot 
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from math import inf, prod
+from collections.abc import Hashable, Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import OperatorSetIdProto, TensorProto
 
 from dbb_onnx import limits, runtime
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import Dim, Size, Symbol, guess, volume
 from dbb_onnx.checks import portable
-from dbb_onnx.checks.compare import Verdict, compare
+from dbb_onnx.checks.compare import Verdict, compare, worst
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
+from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import REALS, Fact
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.storage import Storage
-from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.record import Mismatch, Verification
 
 log = logging.getLogger("dbb_onnx")
 SESSION_ELEMENTS = 1 << 23  # regions share a session until they hold this many numbers
+LARGEST_TIDIED = 1 << 20  # elements; a larger region that changes no arithmetic is left to the whole-model check
 SIDE = 9  # about how long a symbolic axis is made
 # Random inputs could overflow in half precision, where the model's real ones do not.
 WIDENED = REALS - {TensorProto.FLOAT}
 
 
+class _Region:
+    """A rewrite's old and new nodes, taken before it is applied. Weights are fed, which spares copying them."""
+
+    def __init__(self, graph: Graph, rewrite: Rewrite) -> None:
+        self.place, self.name, self.channel_axis = graph.place, rewrite.tensor.name, rewrite.channel_axis
+        self.author, self.tidies = rewrite.author, rewrite.tidies
+        self.old = Excerpt.of(rewrite.replaced, rewrite.results)
+        self.folded = {old.name: new.fact for old, new in rewrite.results.items() if not new.name}
+        self.pairs = {old.name: new.name for old, new in rewrite.results.items()}
+        new = (tensor for tensor in rewrite.results.values() if tensor.name)
+        self.both = Excerpt.of([*rewrite.replaced, *rewrite.nodes], [*rewrite.results, *new])
+        self.result = rewrite.tensor.fact
+        self.facts = [
+            *self.both.inputs.values(),
+            *(tensor.fact for node in rewrite.replaced for tensor in node.outputs),
+        ]
+        self.elements = 4 * volume(self.result.shape or ()) + sum(
+            volume(f.shape or ()) for f in self.both.inputs.values()
+        )
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for regions that differ only in their names."""
+        nodes = ((node.op_type, *(each.SerializeToString() for each in node.attribute)) for node in self.both.nodes)
+        return (*nodes, *self.both.inputs.values())
+
+    def feeds(self, is_small: bool) -> dict[str, Array]:
+        symbols, random = self._small_sizes() if is_small else {}, np.random.default_rng(0)
+
+        def resolve(dim: Dim) -> int:
+            return dim.at(symbols[dim.symbol]) if isinstance(dim, Size) and dim.symbol in symbols else guess(dim)
+
+        def value(name: str, fact: Fact) -> Array:
+            if fact.sizes is not None:
+                return np.array([resolve(dim) for dim in fact.sizes.flat], fact.numpy_type).reshape(fact.sizes.shape)
+            if fact.constant:
+                return fact.value()
+            shape = [max(1, resolve(dim)) for dim in fact.dims]
+            if fact.dtype in REALS:
+                return random.standard_normal(shape, np.float32)
+            if self.tidies and fact.dtype == self.result.dtype != 0:  # it is moved about, so any values will do
+                return random.integers(1, 100, shape).astype(fact.numpy_type)
+            raise Refusal(f"its input '{name}' must have a meaning")
+
+        if max(volume(map(resolve, fact.shape or ())) for fact in self.facts) > limits.VERIFIED_ELEMENTS:
+            raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
+        return portable.feed_as_float32({name: value(name, fact) for name, fact in self.both.inputs.items()}, WIDENED)
+
+    def _small_sizes(self) -> dict[Symbol, int]:
+        """Values for the symbols that make the result small, and unrelated sizes equal where they meet."""
+        dims = self.result.shape or ()
+        wanted = [dim if isinstance(dim, int) else SIDE + axis if axis else 2 for axis, dim in enumerate(dims)]
+        symbols: dict[Symbol, int] = {}
+        for fact in reversed(self.facts):
+            for dim, size in zip(fact.shape or (), wanted, strict=False):
+                if isinstance(dim, Size):
+                    symbols.setdefault(dim.symbol, dim.solve(size))
+        return symbols
+
+
 class RegionCheck:
-    """A `pipeline.Check` that records what it finds."""
+    """Records what it finds in `verification`."""
 
     def __init__(self, settings: Settings, verification: Verification) -> None:
         self.settings, self.verification = settings, verification
+        self._batch: list[_Region] = []
+        self._elements = 0
+        self._seen: set[Hashable] = set()
+        self._opsets: Sequence[OperatorSetIdProto] = ()
+        self._checked, self._unchecked = 0, dict[str, str]()
+        self._wrong: list[tuple[str, str]] = []
 
-    def __call__(self, graph: Graph, rewrites: Sequence[Rewrite]) -> Sequence[Rewrite]:
-        log.info("Verifying %d regions", len(rewrites))
-        wrong: set[Rewrite] = set()
-        for batch in _batches(rewrites):
-            for provider in self.settings.providers:
-                wrong.update(self._check(graph, batch, provider))
-        unchecked = self.verification.regions_not_checked
-        self.verification.regions_checked += sum(rewrite.tensor.name not in unchecked for rewrite in rewrites)
-        return [rewrite for rewrite in rewrites if rewrite not in wrong]
+    def add(self, graph: Graph, rewrites: Sequence[Rewrite]) -> None:
+        self._opsets = graph.scope.model.opset_import
+        for rewrite in (rewrite for rewrite in rewrites if rewrite.results and rewrite.tensor.producer):
+            region = _Region(graph, rewrite)
+            if region.tidies:
+                if region.elements > LARGEST_TIDIED or (signature := region.signature) in self._seen:
+                    continue
+                self._seen.add(signature)
+            self._batch.append(region)
+            self._elements += region.elements
+            if self._elements > SESSION_ELEMENTS:
+                self._flush()
 
-    def _check(self, graph: Graph, batch: list[Rewrite], provider: str) -> Iterator[Rewrite]:
-        """The rewrites that fail."""
-        for rewrite, result in zip(batch, self._results(graph, batch, provider), strict=True):
-            name = rewrite.tensor.name
-            if isinstance(result, str):
-                self.verification.regions_not_checked[name] = result
-                continue
-            if isinstance(result, runtime.RunError):
-                verdict = Verdict(inf, f"no longer runs: {result}")
-            else:
-                tolerance = self.settings.tolerance([rewrite.tensor.fact.dtype, TensorProto.FLOAT])
-                verdict = compare(*result, tolerance, rewrite.channel_axis)
-            if verdict.problem:
-                self.verification.faults.append(Mismatch(name, provider, verdict.error, verdict.detail, rewrite.author))
-                yield rewrite
-            elif not verdict.is_evidence:
-                self.verification.regions_not_checked[name] = "it gives no finite value"
+    def finish(self) -> list[tuple[str, str]]:
+        """The graph and tensor of each rewrite that has failed since the last call."""
+        self._flush()
+        wrong, verification = self._wrong, self.verification
+        if not wrong:
+            verification.regions_checked = self._checked + len({fault.tensor for fault in verification.faults})
+            verification.regions_not_checked = self._unchecked
+        self._checked, self._unchecked, self._wrong, self._seen = 0, {}, [], set()
+        return wrong
 
-    def _results(
-        self, graph: Graph, batch: list[Rewrite], provider: str
-    ) -> list[tuple[Any, Any] | runtime.RunError | str]:
-        """For each rewrite: the old and new values, or the replacement's error, or why there is nothing to compare."""
-        reason, session = "", partial(runtime.Session, provider=provider, custom_ops=self.settings.custom_ops)
-        for is_small in (True, False):  # some regions run only at the size that they were exported at
+    def _flush(self) -> None:
+        batch, self._batch, self._elements = self._batch, [], 0
+        if not batch:
+            return
+        log.info("Verifying %d regions", len(batch))
+        for provider in self.settings.providers:
+            for region, verdict in self._verdicts(batch, provider).items():
+                if verdict.problem and verdict.is_evidence:
+                    fault = Mismatch(region.name, provider, verdict.error, verdict.detail, region.author)
+                    self.verification.faults.append(fault)
+                    self._wrong.append((region.place, region.name))
+                elif not verdict.is_evidence and not region.tidies:
+                    self._unchecked[region.name] = verdict.problem or "it gives no finite value"
+        self._checked += sum(not region.tidies and region.name not in self._unchecked for region in batch)
+
+    def _verdicts(self, batch: list[_Region], provider: str, is_small: bool = True) -> dict[_Region, Verdict]:
+        verdicts, feeds = {}, {}
+        for region in batch:
             try:
-                regions = [_Region(graph, rewrite, index, is_small) for index, rewrite in enumerate(batch)]
-                values = _run(regions, session, replacements=True)
-                return [(values[region.before], values[region.after]) for region in regions]
-            except (runtime.RunError, Refusal, MemoryError) as error:
-                reason = str(error) or "there is not enough memory"
-                if len(batch) == 1 and isinstance(error, runtime.RunError) and _runs(regions, session):
-                    return [error]
-        if len(batch) == 1:
-            return [reason]
-        return [result for rewrite in batch for result in self._results(graph, [rewrite], provider)]
+                feeds[region] = region.feeds(is_small)
+            except (Refusal, MemoryError) as error:
+                verdicts[region] = Verdict(problem=str(error) or "there is not enough memory", is_evidence=False)
+        return verdicts | self._run_together(feeds, provider, is_small) if feeds else verdicts
 
+    def _run_together(
+        self, feeds: dict[_Region, dict[str, Array]], provider: str, is_small: bool
+    ) -> dict[_Region, Verdict]:
+        """If one region does not run, the batch is halved until that one is alone."""
+        regions = list(feeds)
+        try:
+            values = self._run([(region.both, feed) for region, feed in feeds.items()], provider)
+            return {region: self._judge(region, values, index) for index, region in enumerate(regions)}
+        except (runtime.RunError, Refusal) as error:
+            problem = str(error)
+        if len(regions) > 1:
+            halves = ({region: feeds[region] for region in half} for half in (regions[::2], regions[1::2]))
+            return {
+                r: verdict for half in halves for r, verdict in self._run_together(half, provider, is_small).items()
+            }
+        (region,) = regions
+        try:
+            self._run([(region.old, feeds[region])], provider)
+        except (runtime.RunError, Refusal):
+            if is_small and not region.tidies:  # some regions run only at the size that they were exported at
+                return self._verdicts(regions, provider, is_small=False)
+            return {region: Verdict(problem=problem, is_evidence=False)}
+        return {region: Verdict(inf, f"no longer runs: {problem}")}
 
-def _batches(rewrites: Sequence[Rewrite]) -> Iterator[list[Rewrite]]:
-    batch: list[Rewrite] = []
-    elements = 0
-    for rewrite in rewrites:
-        batch.append(rewrite)
-        elements += 4 * volume(rewrite.tensor.fact.shape or ()) + 4 * sum(
-            array.size for array in rewrite.constants.values()
+    def _run(self, parts: list[tuple[Excerpt, dict[str, Array]]], provider: str) -> dict[str, Any]:
+        feeds = {f"{index}:{name}": feed[name] for index, (part, feed) in enumerate(parts) for name in part.inputs}
+        whole = Excerpt.side_by_side(part for part, _ in parts)
+        inputs = {name: Fact(Fact.of(array).dtype, array.shape) for name, array in feeds.items()}
+        model = portable.as_float32(whole._replace(inputs=inputs).model(self._opsets), Storage(), WIDENED)
+        if any(map(portable.has_same_with_dilation, whole.nodes)):
+            model = portable.with_explicit_pads(model, Storage(), {})
+        return runtime.Session(model, provider, custom_ops=self.settings.custom_ops).run(feeds)
+
+    def _judge(self, region: _Region, values: dict[str, Any], index: int) -> Verdict:
+        tolerance = self.settings.tolerance([TensorProto.FLOAT, *(fact.dtype for fact in region.facts)])
+        folded = portable.feed_as_float32({name: fact.value() for name, fact in region.folded.items()}, WIDENED)
+        pairs = (
+            (values[f"{index}:{old}"], values[f"{index}:{new}"] if new else folded[old])
+            for old, new in region.pairs.items()
         )
-        if elements > SESSION_ELEMENTS:
-            yield batch
-            batch, elements = [], 0
-    if batch:
-        yield batch
-
-
-class _Region:
-    """The old and new nodes of a rewrite, under names of their own. Weights are fed, which spares copying them."""
-
-    def __init__(self, graph: Graph, rewrite: Rewrite, index: int, is_small: bool) -> None:
-        self.opsets, self.prefix = graph.scope.model.opset_import, f"{index}:"
-        self.before, self.after = self.prefix + rewrite.tensor.name, f"{index}'"
-        inside = {tensor.name: tensor for node in rewrite.replaced for tensor in node.outputs}
-        made = {*inside, *rewrite.constants, *(name for node in rewrite.nodes for name in node.output), ""}
-        read = [
-            *(tensor.name for node in rewrite.replaced for tensor in node.operands),
-            *(name for node in rewrite.nodes for name in node.input),
-        ]
-        outside = [graph.tensors[name] for name in dict.fromkeys(read) if name not in made]
-        tensors = [*outside, *inside.values()]
-        self.symbols = _small_sizes(rewrite.tensor, tensors) if is_small else {}
-        if max(prod(map(self._resolve, tensor.fact.shape or ())) for tensor in tensors) > limits.VERIFIED_ELEMENTS:
-            raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
-
-        random = np.random.default_rng(0)
-        values = {tensor.name: self._value(tensor, random) for tensor in outside} | dict(rewrite.constants)
-        self.feeds = {self.prefix + name: value for name, value in portable.feed_as_float32(values, WIDENED).items()}
-        self.old = [self._renamed(self._runnable(node)) for node in rewrite.replaced]
-        self.new = [self._renamed(self._runnable(_standalone(node, graph, rewrite))) for node in rewrite.nodes]
-        self.new[-1].output[0] = self.after
-
-    def _resolve(self, dim: Dim) -> int:
-        return dim.at(self.symbols[dim.symbol]) if isinstance(dim, Size) and dim.symbol in self.symbols else guess(dim)
-
-    def _value(self, tensor: Tensor, random: np.random.Generator) -> Array:
-        if (sizes := tensor.fact.sizes) is not None:
-            return np.array([self._resolve(dim) for dim in sizes.flat], tensor.fact.numpy_type).reshape(sizes.shape)
-        if tensor.fact.constant:
-            return tensor.value()
-        if tensor.fact.dtype not in REALS:
-            raise Refusal(f"its input '{tensor.name}' must have a meaning")
-        return random.standard_normal([max(1, self._resolve(dim)) for dim in tensor.fact.dims], np.float32)
-
-    def _runnable(self, node: Node) -> NodeProto:
-        if portable.has_same_with_dilation(node.proto):
-            return portable.explicitly_padded(node, [self._resolve(dim) for dim in node.inputs[0].fact.dims])
-        return node.current_proto()
-
-    def _renamed(self, node: NodeProto) -> NodeProto:
-        inputs, outputs = ([name and self.prefix + name for name in side] for side in (node.input, node.output))
-        return NodeProto(
-            op_type=node.op_type, domain=node.domain, input=inputs, output=outputs, attribute=node.attribute
-        )
-
-
-def _standalone(proto: NodeProto, graph: Graph, rewrite: Rewrite) -> Node:
-    """A new node with the facts that its padding depends on, linked to nothing in the graph."""
-    inputs = [Tensor(name) for name in proto.input]
-    if portable.has_same_with_dilation(proto):
-        old = next(
-            node for node in rewrite.replaced if portable.has_same_with_dilation(node.proto) or node.op == "Conv"
-        )
-        inputs[0].fact = graph.tensors.get(proto.input[0], old.inputs[0]).fact
-        inputs[1].fact = Fact.of(rewrite.constants[proto.input[1]])
-    return Node(proto, inputs, [Tensor(name) for name in proto.output])
-
-
-def _small_sizes(result: Tensor, tensors: list[Tensor]) -> dict[Symbol, int]:
-    """Values for the symbols that make the result small, and unrelated sizes equal where they meet."""
-    wanted = [
-        dim if isinstance(dim, int) else SIDE + axis if axis else 2 for axis, dim in enumerate(result.fact.shape or ())
-    ]
-    symbols: dict[Symbol, int] = {}
-    for tensor in reversed(tensors):
-        for dim, size in zip(tensor.fact.shape or (), wanted, strict=False):
-            if isinstance(dim, Size):
-                symbols.setdefault(dim.symbol, dim.solve(size))
-    return symbols
-
-
-def _run(
-    regions: list[_Region], session: Callable[[ModelProto], runtime.Session], replacements: bool
-) -> dict[str, Any]:
-    feeds = {name: value for region in regions for name, value in region.feeds.items()}
-    graph = GraphProto(name="regions", input=[runtime.declare(name, value) for name, value in feeds.items()])
-    for region in regions:
-        graph.node.extend(region.old + region.new if replacements else region.old)
-        graph.output.extend(map(helper.make_empty_tensor_value_info, [region.before, region.after][: 1 + replacements]))
-    model = ModelProto(ir_version=8, graph=graph, opset_import=regions[0].opsets)
-    return session(portable.as_float32(model, Storage(), WIDENED)).run(feeds)
-
-
-def _runs(regions: list[_Region], session: Callable[[ModelProto], runtime.Session]) -> bool:
-    try:
-        _run(regions, session, replacements=False)
-    except runtime.RunError:
-        return False
-    return True
+        return worst([compare(*pair, tolerance, region.channel_axis) for pair in pairs])

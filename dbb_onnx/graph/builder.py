@@ -1,5 +1,6 @@
 """Collects the nodes and constants of a rewrite under fresh, readable names."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
@@ -10,46 +11,70 @@ from onnx import NodeProto, helper
 
 from dbb_onnx.algebra import kernel
 from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.graph import protos
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.view import Graph, Rewrite
-
-FILTER_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+from dbb_onnx.graph.operators import FILTER_OPS
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
 
 
 class Builder:
     """The last node added computes `tensor`, in place of the nodes in `replaced`."""
 
     def __init__(self, graph: Graph, tensor: Tensor, replaced: Sequence[Node]) -> None:
-        self.tensor, self.replaced, self.opset = tensor, replaced, graph.scope.opset
-        self._fresh_name = graph.scope.fresh_name
-        self._nodes: list[NodeProto] = []
-        self._constants: dict[str, Array] = {}
+        self.graph, self.tensor, self.replaced, self.opset = graph, tensor, replaced, graph.scope.opset
+        self.nodes: list[Node] = []
+        self._tensors: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A tensor of the graph, or a new one."""
+        tensor = self._tensors.get(name) or self.graph.tensors.get(name) if name else Tensor("")
+        if tensor is None:
+            raise ValueError(f"The replacement for '{self.tensor.name}' reads '{name}', which does not exist.")
+        return tensor
 
     @cached_property
-    def scope(self) -> str:
-        return _scope(self.replaced) or self.tensor.name
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._nodes
+    def module(self) -> str:
+        return _module(self.replaced) or self.tensor.name
 
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = self._fresh_name(f"{self.scope}/Merged{op}")
-        self._nodes.append(helper.make_node(op, inputs, [self._fresh_name(f"{name}_output")], name, **attributes))
-        return self._nodes[-1].output[0]
+        return self.add(helper.make_node(op, inputs, ["result"], **attributes))[0]
+
+    def add(self, proto: NodeProto) -> list[str]:
+        """The node and its outputs are given fresh names."""
+        fresh_name = self.graph.scope.fresh_name
+        proto.name = fresh_name(f"{self.module}/Merged{proto.op_type}")
+        proto.output[:] = [name and fresh_name(f"{proto.name}_output") for name in proto.output]
+        reads = [self[name] for name in (*proto.input, *protos.captured_names(proto))]
+        node = Node(proto, reads, [Tensor(name) for name in proto.output], self.opset)
+        self.graph.infer(node)
+        self.nodes.append(node)
+        self._tensors.update((tensor.name, tensor) for tensor in node.outputs)
+        return list(proto.output)
 
     def repeat(self, nodes: Sequence[Node], old: Tensor, new: str, others: Mapping[str, str] | None = None) -> str:
         """Existing nodes once more, reading `new` where they read `old`, and likewise for any `others`."""
         names = {old.name: new, **(others or {})}
         for node in nodes:
-            new = names[node.outputs[0].name] = self.node(node.op, *(names.get(t.name, t.name) for t in node.operands))
-            self._nodes[-1].attribute.extend(node.proto.attribute)
+            inputs = [names.get(tensor.name, tensor.name) for tensor in node.operands]
+            proto = NodeProto(op_type=node.op, input=inputs, output=["result"], attribute=node.proto.attribute)
+            new = names[node.outputs[0].name] = self.add(proto)[0]
         return new
 
+    def with_operand(self, node: Node, index: int, name: str) -> str:
+        """A node as it is, with its name and notes, but for one operand."""
+        proto = copy.deepcopy(node.current_proto())
+        proto.input[index] = name
+        result = self.add(proto)[0]
+        self.nodes[-1].name, proto.name = node.name, node.name
+        return result
+
     def constant(self, role: str, array: Array) -> str:
-        name = self._fresh_name(f"{self.scope}/merged_{role}")
-        self._constants[name] = np.asarray(array)
-        return name
+        """Equal constants are stored once."""
+        name = self.graph.scope.fresh_name(f"{self.module}/merged_{role}")
+        tensor = self.graph.first_equal(Tensor.holding(name, np.asarray(array)))
+        self._tensors[tensor.name] = tensor
+        return tensor.name
 
     def weight(self, role: str, array: Array, is_kernel: bool = False) -> str:
         """A float64 array as a constant of the tensor's own type."""
@@ -58,14 +83,24 @@ class Builder:
     def indices(self, role: str, values: Any) -> str:
         return self.constant(role, np.array(values, np.int64))
 
-    def finish(self, *passes: str, channel_axis: int | None = 1) -> Rewrite:
-        self._nodes[-1].output[0] = self.tensor.name
-        return Rewrite(
-            self.tensor, self.replaced, self._nodes, self._constants, frozenset(passes), channel_axis, self.scope
-        )
+    def finish(self, results: str | Mapping[Tensor, str] = "", channel_axis: int | None = 1) -> Rewrite:
+        """`results` names the new value of `tensor` if it is not the last node's, or those of several tensors."""
+        if isinstance(results, str):
+            results = {self.tensor: results or self.nodes[-1].outputs[0].name}
+        unclaimed, values = {tensor for node in self.nodes for tensor in node.outputs}, {}
+        made = set(unclaimed)
+        for old, name in results.items():
+            new = self[name]
+            if new not in unclaimed and (
+                new in made or new in values.values() or not self.graph.can_hand_over(old, new)
+            ):
+                new = self[self.node("Identity", name)]
+            unclaimed.discard(new)
+            values[old] = new
+        return Rewrite(values, self.replaced, self.nodes, channel_axis=channel_axis, name=self.module)
 
 
-def _scope(nodes: Sequence[Node]) -> str:
+def _module(nodes: Sequence[Node]) -> str:
     """The module that the nodes came from: some exporters put it in node names, others in weight names."""
     filters = [node for node in nodes if node.op in FILTER_OPS]
     for separator, names in (
@@ -73,6 +108,6 @@ def _scope(nodes: Sequence[Node]) -> str:
         (".", [node.inputs[1].name for node in filters]),
     ):
         levels = zip(*(name.split(separator)[:-1] for name in names), strict=False)
-        if scope := separator.join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)):
-            return scope
+        if module := separator.join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)):
+            return module
     return ""

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import TensorProto, helper
 
 from dbb_onnx import runtime
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import Dim, Size
 from dbb_onnx.errors import Refusal
+from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import Fact, at_least
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
@@ -20,8 +22,8 @@ RANDOM = frozenset(
 )
 # Runtimes and compilers find quantized layers by these nodes.
 NEVER_FOLDED = RANDOM | {"Dropout", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
-# What malformed operands and attributes raise, in NumPy and in the rules that read them.
-MALFORMED = (ValueError, IndexError, KeyError, TypeError, ArithmeticError, AttributeError)
+# What NumPy and arithmetic on sizes raise for operands whose shapes or values do not fit.
+MISFITS = (ValueError, IndexError, ArithmeticError)
 
 
 def is_random(node: Node) -> bool:
@@ -32,25 +34,27 @@ def is_random(node: Node) -> bool:
     return node.op in RANDOM
 
 
-def evaluate(node: Node, opset: int, *operands: Array | None, output: int = 0) -> Array:
-    """One output of a node: by NumPy where that is quick, and otherwise by onnxruntime itself."""
-    if node.op not in NUMPY_OPS:
-        return _run(node.proto, opset, operands, node.proto.output[output])
+def evaluator(node: Node, opset: int, output: int = 0) -> Callable[..., Array]:
+    """From a node's operands to one of its outputs: by NumPy where that is quick, and otherwise by onnxruntime."""
+    if node.op in NUMPY_OPS:
+        return partial(_by_numpy, node)
+    return partial(_by_runtime, Excerpt.of([node], [node.outputs[output]]), opset)
+
+
+def _by_numpy(node: Node, *operands: Array | None) -> Array:
     try:
         return np.asarray(NUMPY_OPS[node.op](*operands, **node.attributes))
-    except MALFORMED as error:
+    except MISFITS as error:
         raise Refusal(f"'{node.label}' cannot be computed: {error}") from error
 
 
-def _run(proto: NodeProto, opset: int, operands: tuple[Array | None, ...], output: str) -> Array:
-    feeds = {name: array for name, array in zip(proto.input, operands, strict=True) if array is not None}
-    inputs = [runtime.declare(name, array) for name, array in feeds.items()]
-    graph = helper.make_graph([proto], "constant", inputs, [helper.make_empty_tensor_value_info(output)])
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
+def _by_runtime(excerpt: Excerpt, opset: int, *operands: Array | None) -> Array:
+    feeds = {name: array for name, array in zip(excerpt.nodes[0].input, operands, strict=True) if array is not None}
+    (output,) = excerpt.outputs
     try:
-        value: Array = runtime.Session(model, threads=1).run(feeds)[output]
+        value: Array = runtime.Session(excerpt.model([helper.make_opsetid("", opset)]), threads=1).run(feeds)[output]
     except runtime.RunError as error:
-        raise Refusal(f"'{proto.name or output}' cannot be computed: {error}") from error
+        raise Refusal(f"'{output}' cannot be computed: {error}") from error
     return value
 
 
@@ -82,9 +86,16 @@ def _cast(data: Array, to: int, **_: Any) -> Array:
     return data
 
 
+_PICKING = (
+    "Gather",
+    "Slice",
+    "Squeeze",
+    "Unsqueeze",
+    "Reshape",
+    "Identity",
+)  # only their first operand may be symbolic
 _ON_SIZES: dict[str, Callable[..., Any]] = {
-    **{op: NUMPY_OPS[op] for op in ("Add", "Sub", "Concat", "Where")},
-    **{op: NUMPY_OPS[op] for op in ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity")},
+    **{op: NUMPY_OPS[op] for op in ("Add", "Sub", "Concat", "Where", *_PICKING)},
     "Cast": _cast,
     "Div": np.frompyfunc(_floor_divide, 2, 1),
     "Equal": np.frompyfunc(_equal, 2, 1),
@@ -94,8 +105,12 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 
 def evaluate_sizes(node: Node, dtype: int) -> Fact | None:
     """The result of arithmetic on symbolic sizes, where it can be told."""
+    if node.op not in _ON_SIZES or any(
+        tensor.fact.sizes is not None for tensor in node.operands[1:] if node.op in _PICKING
+    ):
+        return None
     try:
         operands = [tensor.fact.symbolic_value() if tensor.name else None for tensor in node.operands]
         return Fact.of(np.asarray(_ON_SIZES[node.op](*operands, **node.attributes), object), dtype)
-    except (Refusal, *MALFORMED):
+    except (Refusal, *MISFITS):
         return None

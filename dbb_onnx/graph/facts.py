@@ -50,6 +50,10 @@ class Fact:
         return prod(self.shape)  # type: ignore[arg-type]
 
     @property
+    def bytes(self) -> int:
+        return self.elements * self.numpy_type.itemsize
+
+    @property
     def is_known(self) -> bool:
         """Whether the value follows from the model and the sizes of its inputs."""
         return self.constant is not None or self.sizes is not None

@@ -79,16 +79,10 @@ class Functions:
                 names[name] = self._fresh_name(f"{scope}/{name}")
             return names[name]
 
-        body = GraphProto(node=function.node)
-        graphs = [graph for graph in protos.scopes(body) if isinstance(graph, GraphProto)]
-        for graph in graphs:
-            sparse = [tensor.values for tensor in graph.sparse_initializer]
-            for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
-                value.name = rename(value.name)  # type: ignore[attr-defined]
-            for node in graph.node:
-                node.name = node.name and self._fresh_name(f"{scope}/{node.name}")
-                node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
-                _bind(node, arguments)
+        body = GraphProto(node=protos.renamed(function.node, rename))
+        for node in [node for graph in protos.scopes(body) for node in graph.node]:
+            node.name = node.name and self._fresh_name(f"{scope}/{node.name}")
+            _bind(node, arguments)
         return [inner for node in body.node for inner in (self._body(node) if _key(node) in self._all else [node])]
 
 

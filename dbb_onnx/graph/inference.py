@@ -5,7 +5,6 @@ Shapes recorded in the file are not trusted: they go stale when someone edits th
 
 from collections.abc import Hashable
 from contextlib import suppress
-from functools import cache, partial
 from math import prod
 
 import numpy as np
@@ -13,10 +12,10 @@ from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, numpy
 
 from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Lazy
-from dbb_onnx.algebra.size import Dim, Shape, Size, is_static, unknown
-from dbb_onnx.errors import InputError, Refusal
-from dbb_onnx.graph import protos
-from dbb_onnx.graph.constants import MALFORMED, NEVER_FOLDED, evaluate, evaluate_sizes
+from dbb_onnx.algebra.size import Dim, Shape, Size, disputed, is_static, unknown
+from dbb_onnx.errors import Disputed, InputError, Refusal
+from dbb_onnx.graph import operators, protos
+from dbb_onnx.graph.constants import MISFITS, NEVER_FOLDED, evaluate_sizes, evaluator
 from dbb_onnx.graph.facts import INDICES, READABLE, SMALL, Fact
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
@@ -31,6 +30,7 @@ _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value
 class Inference:
     def __init__(self, opset: int, storage: Storage) -> None:
         self.opset, self.storage = opset, storage
+        self.has_disputes = False  # ONNX's inference is wrong about some size in this model
         self._answers: dict[Hashable, list[Fact]] = {}
         self._interned: dict[tuple[int, Shape | None], Fact] = {}
 
@@ -41,7 +41,8 @@ class Inference:
         return Fact(tensor.data_type, shape, Lazy(self.storage.read, tensor, keep=prod(shape) <= SMALL))
 
     def outputs(self, node: Node) -> list[Fact]:
-        if node.is_custom or node.has_bodies:
+        self._check_arity(node)
+        if node.is_custom or node.has_bodies or node.obstacle:
             return [UNKNOWN] * len(node.outputs)
         attributes = node.proto.attribute
         if node.op == "Constant" and attributes and prod(attributes[0].t.dims) > SMALL:
@@ -60,7 +61,6 @@ class Inference:
         return fact if fact.is_known else self._interned.setdefault((fact.dtype, fact.shape), fact)
 
     def _work_out(self, node: Node) -> list[Fact]:
-        self._check_arity(node)
         if node.op == "Constant":
             return [self._constant(node)]
         operands = [tensor.fact for tensor in node.operands if tensor.name]
@@ -77,11 +77,10 @@ class Inference:
         small = all(fact.is_small for fact in operands)
         if constant:
             arguments = [tensor.fact.constant for tensor in node.operands]
-            value = Lazy(partial(evaluate, node, self.opset), *arguments)
             bounded = small and node.op not in _GROWING and prod(max(1, fact.elements) for fact in operands) <= SMALL**2
             if bounded and node.op in NUMPY_OPS:
                 with suppress(Refusal):  # computing it is quicker than inferring its shape
-                    fact = Fact.of(value.get())
+                    fact = Fact.of(Lazy(evaluator(node, self.opset), *arguments).get())
                     return [fact if fact.dtype in READABLE else Fact(fact.dtype, fact.shape)]
 
         facts = self._by_rule(node) or self._by_onnx(node)
@@ -89,7 +88,7 @@ class Inference:
             largest = max([limits.FOLDED_ELEMENTS, *(fact.elements for fact in operands)])
             for index, fact in enumerate(facts):
                 if _is_readable(fact) and fact.elements <= largest:
-                    compute = partial(evaluate, node, self.opset, output=index)
+                    compute = evaluator(node, self.opset, index)
                     facts[index] = Fact(fact.dtype, fact.shape, Lazy(compute, *arguments, keep=fact.elements <= SMALL))
         elif (
             small
@@ -103,13 +102,10 @@ class Inference:
 
     def _check_arity(self, node: Node) -> None:
         """Passes take the operands that an operator requires for granted."""
-        with suppress(defs.SchemaError):
-            schema = _schema(node.op, self.opset)
+        if not node.is_custom and (schema := operators.schema(node.op, self.opset)):
             given = all(tensor.name for tensor in node.inputs[: schema.min_input])
             if not (given and schema.min_input <= node.arity <= schema.max_input and node.outputs):
-                raise InputError(
-                    f"Node '{node.name or node.op}' has too few or too many operands; export the model again."
-                )
+                raise InputError(f"Node '{node.label}' has too few or too many operands; export the model again.")
 
     def _constant(self, node: Node) -> Fact:
         for name, value in node.attributes.items():
@@ -124,11 +120,14 @@ class Inference:
             return None
         try:
             shape = SHAPE_RULES[node.op](node)
-            dtype = node.inputs[node.op == "Where"].fact.dtype
+            dtype = node.inputs[1 if node.op == "Where" else 0].fact.dtype
             if node.op == "ConstantOfShape":
                 dtype = node.attributes["value"].data_type if node.attributes else TensorProto.FLOAT
-        except (Refusal, *MALFORMED):
+        except Disputed:
+            shape, dtype = tuple(map(disputed, node.inputs[0].fact.dims)), node.inputs[0].fact.dtype
+        except (Refusal, *MISFITS):
             return None
+        self.has_disputes |= any(isinstance(dim, Size) and dim.symbol.is_disputed for dim in shape)
         if any(isinstance(dim, int) and dim < 0 for dim in shape):
             return None
         return [Fact(dtype, shape), *(self._by_onnx(node)[1:] if len(node.outputs) > 1 else ())]
@@ -145,13 +144,15 @@ class Inference:
                 types[tensor.name] = helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else dims)
                 if fact.constant and fact.elements <= (SMALL if fact.dtype in INDICES else 8):
                     data[tensor.name] = numpy_helper.from_array(fact.value())
-            schema = _schema(node.op, self.opset)
             found = shape_inference.infer_node_outputs(
-                schema, proto, types, data, opset_imports=[helper.make_opsetid("", self.opset)]
+                defs.get_schema(node.op, self.opset),
+                proto,
+                types,
+                data,
+                opset_imports=[helper.make_opsetid("", self.opset)],
             )
         except (
             Refusal,
-            defs.SchemaError,
             shape_inference.InferenceError,
             checker.ValidationError,
             RuntimeError,
@@ -160,11 +161,6 @@ class Inference:
             return [UNKNOWN] * len(node.outputs)
         sizes = {name: size for size, name in names.items()}
         return [_decode(found.get(tensor.name, TypeProto()), sizes) for tensor in node.outputs]
-
-
-@cache
-def _schema(op: str, opset: int) -> defs.OpSchema:
-    return defs.get_schema(op, opset)
 
 
 def _is_readable(fact: Fact) -> bool:

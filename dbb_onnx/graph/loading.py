@@ -28,7 +28,7 @@ def loadable(model: ModelProto, storage: Storage) -> Iterator[tuple[ModelProto, 
             save(copy, Path(folder, "model.onnx"), storage)
             yield copy, Path(folder)
         return
-    # Links are resolved here, where they were checked; onnxruntime refuses those that leave the folder.
+    # LinearGraph are resolved here, where they were checked; onnxruntime refuses those that leave the folder.
     extents = [(tensor, storage.locate(tensor)) for tensor in protos.tensors(copy) if is_external(tensor)]
     root = Path(commonpath([extent.path.parent for _, extent in extents]))
     for tensor, (path, offset, length) in extents:

@@ -3,15 +3,19 @@
 Its importer and exporter drop or change parts of a model, so `view.Graph` builds these itself.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx_graphsurgeon as gs
 from onnx import AttributeProto, NodeProto, TensorProto, helper
+from onnx_graphsurgeon.util.misc import SynchronizedList
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import Refusal
+from dbb_onnx.graph import operators
 from dbb_onnx.graph.facts import Fact
 from dbb_onnx.graph.protos import CONTROL_FLOW, STANDARD_DOMAINS
 
@@ -27,11 +31,40 @@ class _ByIdentity:
 
 
 class Tensor(_ByIdentity, gs.Variable):
-    name: str
-    fact: Fact = UNKNOWN
+    type = "tensor_type"
     stored: TensorProto | Array | None = None  # an initializer: from the file, or made by a rewrite
     protected = False  # must keep its name and stay computed: an output, or named by the user
     from_data = True  # depends on the values of the model's inputs, and not only on their sizes
+    successor: "Tensor | None" = None  # the equal tensor that its readers were handed over to
+
+    def __init__(self, name: str, fact: Fact = UNKNOWN) -> None:
+        self.name: str = name
+        self.fact = fact
+        self.inputs: list[Node] = []  # type: ignore[assignment]
+        self.outputs: list[Node] = []  # type: ignore[assignment]
+
+    @staticmethod
+    def holding(name: str, array: Array) -> "Tensor":
+        tensor = Tensor(name, Fact.of(array))
+        tensor.stored = array
+        return tensor
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:  # type: ignore[override]
+        return self.fact.numpy_type if self.fact.dtype else None
+
+    @property
+    def shape(self) -> list[int | str] | None:  # type: ignore[override]
+        """As graphsurgeon gives it. `fact.shape` also tells which symbolic sizes are equal."""
+        return None if self.fact.shape is None else [dim if isinstance(dim, int) else "?" for dim in self.fact.shape]
+
+    @property
+    def scalar(self) -> float | None:
+        """The value of a constant that has one element."""
+        with suppress(Refusal):
+            if self.fact.constant and self.fact.elements == 1:
+                return float(self.value().item())
+        return None
 
     @property
     def is_data(self) -> bool:
@@ -85,22 +118,49 @@ class Call:
 
 
 class Node(_ByIdentity, gs.Node):
-    """`inputs` holds the node's operands, and then the tensors that its subgraphs read."""
+    """`inputs` holds the node's operands, and then the tensors that its subgraphs read.
+
+    Its tensors know of it only while it is attached, which a rewrite's new nodes are not yet.
+    """
 
     op: str
     name: str
     inputs: list[Tensor]  # type: ignore[assignment]
     outputs: list[Tensor]  # type: ignore[assignment]
     call: Call | None = None
+    obstacle: Refusal | None = None  # why no rule may touch it
     edited = False  # its tensors differ from those that its proto names
+    is_attached = False
 
-    def __init__(self, proto: NodeProto, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        # A custom operator gets a qualified name, so that no rule takes it for a standard one.
-        op = proto.op_type if proto.domain in STANDARD_DOMAINS else f"{proto.domain}::{proto.op_type}"
-        name = proto.name if isinstance(proto.name, str) else ""  # bytes, if it is not UTF-8
-        super().__init__(op, name, {}, [*inputs], [*outputs])
-        self.proto = proto
-        self.arity = len(proto.input)
+    def __init__(self, proto: NodeProto, inputs: list[Tensor], outputs: list[Tensor], opset: int) -> None:
+        self.proto, self.arity, self.inputs, self.outputs = proto, len(proto.input), inputs, outputs
+        self.op, self.domain = proto.op_type, proto.domain or None
+        self.name = proto.name if isinstance(proto.name, str) else ""  # bytes, if it is not UTF-8
+        if proto.domain in STANDARD_DOMAINS:
+            self.obstacle = operators.obstacle(proto, opset)
+        else:  # a qualified name, so that no rule takes it for a standard operator
+            self.op = f"{proto.domain}::{proto.op_type}"
+
+    def attach(self) -> None:
+        self.inputs = SynchronizedList(self, "outputs", self.inputs)
+        self.outputs = SynchronizedList(self, "inputs", self.outputs)
+        self.is_attached = True
+
+    def detach(self) -> None:
+        attached = self.inputs, self.outputs
+        self.inputs, self.outputs, self.is_attached = [*self.inputs], [*self.outputs], False
+        for side in attached:
+            side.clear()
+
+    def touch(self) -> None:
+        self.edited = True
+        if self.call:
+            self.call.intact = False
+
+    @property
+    def attrs(self) -> dict[str, Any]:  # type: ignore[override]
+        """graphsurgeon's name for them."""
+        return self.attributes
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -111,7 +171,7 @@ class Node(_ByIdentity, gs.Node):
 
     @property
     def is_custom(self) -> bool:
-        return "::" in self.op
+        return self.domain not in (None, *STANDARD_DOMAINS)
 
     @property
     def has_bodies(self) -> bool:
@@ -130,8 +190,9 @@ class Node(_ByIdentity, gs.Node):
         return self.inputs[: self.arity]
 
     def operand(self, index: int) -> Tensor | None:
-        """An optional input."""
-        return self.inputs[index] if index < self.arity and self.inputs[index].name else None
+        """An optional input. Exporters leave one out by giving it no name, or no elements."""
+        is_given = index < self.arity and self.inputs[index].name and self.inputs[index].fact.shape != (0,)
+        return self.inputs[index] if is_given else None
 
     def parameters(self) -> list[Any]:
         """The values of every operand but the first, which must be constants."""

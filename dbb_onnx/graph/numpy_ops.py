@@ -11,7 +11,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.errors import Refusal
+from dbb_onnx.algebra.size import Size
+from dbb_onnx.errors import Disputed, Refusal
 
 END = 2**31 - 1  # a Slice bound from here on means "to the edge"
 
@@ -20,6 +21,8 @@ def slices(rank: int, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
     """A Slice's start, end and step for each axis that it names."""
     axes = range(len(starts)) if axes is None else axes
     steps = [1] * len(starts) if steps is None else steps
+    if any(step < 0 and not isinstance(end, Size) and end >= END for end, step in zip(ends, steps, strict=True)):
+        raise Disputed("runtimes differ on a backward Slice to the largest end")
     return {
         int(axis) % rank: (start, end, int(step))
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
@@ -53,6 +56,8 @@ def _slice(data: Array, *inputs: Any, **attributes: Any) -> Array:
 
 def _pad(data: Array, *inputs: Any, **attributes: Any) -> Array:
     amounts = margins(data.ndim, *inputs, **attributes)
+    if any(size + min(0, a) + min(0, b) < 0 for (a, b), size in zip(amounts, data.shape, strict=True)):
+        raise Disputed("runtimes differ on a Pad that crops more than there is")
     kept = tuple(slice(max(0, -a), size + min(0, b)) for (a, b), size in zip(amounts, data.shape, strict=True))
     grown = [(max(0, a), max(0, b)) for a, b in amounts]
     return np.pad(data[kept], grown, constant_values=pad_value(*inputs, **attributes))
@@ -77,7 +82,7 @@ def _divide(a: Array, b: Array) -> Array:
     return quotient
 
 
-def _range(start: Array, limit: Array, delta: Array) -> Array:
+def _range(start: Array, limit: Array, delta: Array, **_: Any) -> Array:
     if start.dtype.kind != "i":
         raise Refusal("runtimes differ in how they round a Range of floats")
     return np.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype)

@@ -1,6 +1,6 @@
 """Walking and copying ONNX messages."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
@@ -71,14 +71,30 @@ def defined_names(graph: GraphProto) -> set[str]:
     return names
 
 
+def free_names(body: GraphProto) -> list[str]:
+    """The names that a subgraph reads from outside itself."""
+    own = defined_names(body) | {""}
+    read = [name for node in body.node for name in (*node.input, *captured_names(node))]
+    return [name for name in dict.fromkeys((*read, *(value.name for value in body.output))) if name not in own]
+
+
 def captured_names(node: NodeProto) -> list[str]:
-    """The names that a node's subgraphs read from outside themselves."""
-    captured: dict[str, None] = {}
-    for body in bodies(node):
-        own = defined_names(body) | {""}
-        read = [name for inner in body.node for name in (*inner.input, *captured_names(inner))]
-        captured.update((name, None) for name in (*read, *(value.name for value in body.output)) if name not in own)
-    return list(captured)
+    found = bodies(node)
+    return list(dict.fromkeys(name for body in found for name in free_names(body))) if found else []
+
+
+def renamed(nodes: Iterable[NodeProto], rename: Callable[[str], str]) -> list[NodeProto]:
+    """Copies in which every tensor has another name, in their subgraphs too."""
+    holder = GraphProto(node=nodes)
+    for graph in scopes(holder):
+        assert isinstance(graph, GraphProto)
+        sparse = [tensor.values for tensor in graph.sparse_initializer]
+        for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
+            value.name = rename(value.name)  # type: ignore[attr-defined]
+        for node in graph.node:
+            for side in (node.input, node.output):
+                side[:] = [name and rename(name) for name in side]
+    return list(holder.node)
 
 
 def copy_fields(source: Message, target: Message, skip: Collection[str]) -> None:

@@ -28,7 +28,8 @@ class ModelScope:
 
         graphs = [graph for graph in protos.scopes(model.graph) if isinstance(graph, GraphProto)]
         self._names = set().union(*map(protos.defined_names, graphs))
-        for name in (name for name in self._names if not isinstance(name, str)):
+        read = [value.name for graph in graphs for value in graph.output]
+        for name in (name for name in (*self._names, *read) if not isinstance(name, str)):
             raise InputError(f"The tensor name {name!r} is not UTF-8; export the model again.")
         for name in sorted(set(keep) - self._names):
             raise InputError(f"The model has no tensor named '{name}' to keep.")

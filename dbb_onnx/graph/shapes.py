@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.size import Dim, Shape, Size, guess, is_static, unknown, volume
+from dbb_onnx.algebra.size import Dim, Shape, Size, disputed, guess, is_static, unknown, volume
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.facts import at_least
 from dbb_onnx.graph.nodes import Node, Tensor
@@ -68,14 +68,20 @@ def _windowed(node: Node) -> Shape:
         and node.attributes.get("auto_pad", "").startswith("SAME")
         and any(a.dilation > 1 for a in window)
     ):
-        sizes = tuple(unknown(guess(size)) for size in sizes)  # onnxruntime leaves the dilation out of the padding
+        sizes = tuple(map(disputed, sizes))  # onnxruntime leaves the dilation out of the padding
+    if node.attributes.get("ceil_mode"):  # ONNX's inference may count a last window that starts in the padding
+        plain = read_window(node, honour_ceil_mode=False)
+        counted = [
+            (length + axis.extra + axis.stride - 1) // axis.stride for axis, length in zip(plain, lengths, strict=True)
+        ]
+        sizes = tuple(a if a == b else disputed(a) for a, b in zip(sizes, counted, strict=True))
     return (batch, channels, *sizes)
 
 
 def _pad(node: Node) -> Shape:
     dims = node.inputs[0].fact.dims
     pads, axes = (_values([tensor])[0] if tensor else None for tensor in (node.operand(1), node.operand(3)))
-    amounts = margins(len(dims), pads or node.attributes["pads"], axes=axes)
+    amounts = margins(len(dims), pads or node.attributes.get("pads", ()), axes=axes)
     return tuple(dim + before + after for dim, (before, after) in zip(dims, amounts, strict=True))
 
 
@@ -165,7 +171,7 @@ def _resize(node: Node) -> Shape:
     if sizes and attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch":
         resized = _target(sizes)
     elif sizes or attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        resized = [unknown(guess(dims[axis])) for axis in axes]
+        resized = [disputed(dims[axis]) for axis in axes]
     else:
         scales = attributes.get("scales") or _values([node.operand(2) or node.inputs[1]])[0]
         resized = [_scaled(dims[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
@@ -179,7 +185,7 @@ def _scaled(dim: Dim, scale: float) -> Dim:
         return dim * int(scale)
     # onnxruntime multiplies in float32 and ONNX in float64, so 10 times 0.7 is 7 for one and 6 for the other.
     size = int(np.float32(guess(dim)) * np.float32(scale))
-    return size if isinstance(dim, int) and size == int(dim * scale) else unknown(size)
+    return unknown(size) if isinstance(dim, Size) else size if size == int(dim * scale) else disputed(size)
 
 
 SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {

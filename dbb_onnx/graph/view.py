@@ -3,10 +3,11 @@
 The protos that it was read from are never changed.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper
@@ -16,31 +17,22 @@ from dbb_onnx.errors import InputError
 from dbb_onnx.graph import hints, protos
 from dbb_onnx.graph.facts import Fact, hinted_fact, input_fact
 from dbb_onnx.graph.nodes import Call, Node, Tensor
+from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.scope import ModelScope
-from dbb_onnx.report.record import Anatomy
+from dbb_onnx.graph.twins import Twins
 
-
-@dataclass(eq=False)
-class Rewrite:
-    """Another way to compute `tensor`. The last of `nodes` writes it; with no nodes, it is one of `constants`."""
-
-    tensor: Tensor
-    replaced: Sequence[Node]  # the nodes that compute it now, from the tensors that the new nodes read
-    nodes: Sequence[NodeProto] = ()
-    constants: Mapping[str, Array] = field(default_factory=dict)
-    passes: frozenset[str] = frozenset()
-    channel_axis: int | None = 1  # so that a check can hold each channel to its own range
-    name: str = ""  # of the block
-    author: str = "dbb-onnx"
-    anatomy: Anatomy | None = None
+T = TypeVar("T")
 
 
 class Graph:
-    def __init__(self, proto: GraphProto, scope: ModelScope, outer: "Graph | None" = None) -> None:
+    def __init__(self, proto: GraphProto, scope: ModelScope, outer: "Graph | None" = None, place: str = "") -> None:
         self.proto, self.scope, self.outer = proto, scope, outer
+        self.place = place  # tells it from the model's other graphs
         self.tensors: dict[str, Tensor] = {}
-        self.nodes: list[Node] = []
-        self.removed: dict[Node, None] = {}
+        self.removed: list[Node] = []
+        self._nodes: list[Node] = []
+        self._placed: dict[Node, list[Node]] | None = None  # new nodes, by the one that they go before
+        self._memos: dict[Callable[[Graph], Any], Any] = {}
         self._declarations = {value.name: value.type for value in (*proto.value_info, *proto.output)}
         self._read_inputs()
         self._read_nodes()
@@ -79,7 +71,7 @@ class Graph:
         for proto, reads in _in_order(self.proto.node):
             body = self.scope.functions.expand(proto) if self.scope.functions else None
             if not body:
-                self.nodes.append(self._link(proto, reads))
+                self._nodes.append(self._link(proto, reads))
                 continue
             call = Call(proto)
             ordered = _in_order(body)
@@ -89,7 +81,7 @@ class Graph:
             for inner, inner_reads in ordered:
                 call.nodes.append(self._link(inner, inner_reads))
                 call.nodes[-1].call = call
-            self.nodes += call.nodes
+            self._nodes += call.nodes
 
     def _define(self, name: str) -> Tensor:
         tensor = Tensor(name)
@@ -104,21 +96,24 @@ class Graph:
             self._define(name).fact = self.outer._find(name, reader).fact
         return self.tensors[name] if name else Tensor("")
 
-    def _link(self, proto: NodeProto, reads: Iterable[str], outputs: list[Tensor] | None = None) -> Node:
+    def _link(self, proto: NodeProto, reads: Iterable[str]) -> Node:
         inputs = [self.tensors.get(name) or self._find(name, f"Node '{proto.name or proto.op_type}'") for name in reads]
-        return Node(proto, inputs, [self._define(name) for name in proto.output] if outputs is None else outputs)
+        node = Node(proto, inputs, [self._define(name) for name in proto.output], self.scope.opset)
+        node.attach()
+        return node
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Producers first."""
+        if self._placed is not None:
+            self._nodes, self._placed = _reordered(self._nodes, self._placed), None
+        return self._nodes
 
     def infer_all(self) -> None:
-        hints.infer_with_hints(self.nodes, self.tensors.values(), self._infer)
+        self._memos.clear()
+        hints.infer_with_hints(self.nodes, self.tensors.values(), self.infer)
 
-    @cached_property
-    def inner_names(self) -> set[str]:
-        """Names in subgraphs. This graph may reuse them further down, so their definitions here must not move up."""
-        bodies = [body for node in self.nodes if node.has_bodies for body in protos.bodies(node.proto)]
-        inner = [graph for body in bodies for graph in protos.scopes(body) if isinstance(graph, GraphProto)]
-        return set().union(*map(protos.defined_names, inner))
-
-    def _infer(self, node: Node) -> None:
+    def infer(self, node: Node) -> None:
         from_data = node.op != "Shape" and any(tensor.is_data for tensor in node.inputs)
         for tensor, fact in zip(node.outputs, self.scope.inference.outputs(node), strict=False):
             if fact.shape is None and tensor.name in self._declarations:
@@ -126,66 +121,96 @@ class Graph:
                 fact = Fact(fact.dtype or hinted.dtype, hinted.shape or None)
             tensor.fact, tensor.from_data = fact, from_data
 
-    def apply(self, rewrites: Iterable[Rewrite]) -> list[tuple[list[Node], list[Node]]]:
-        """Put each replacement where its tensor's node stood, and remove what that leaves unread.
+    def memo(self, work: Callable[["Graph"], T]) -> T:
+        """What a function makes of the whole graph, worked out once for each `infer_all`."""
+        if work not in self._memos:
+            self._memos[work] = work(self)
+        result: T = self._memos[work]
+        return result
 
-        Returns the nodes that each rewrite added and removed.
-        """
-        placed: dict[Node, list[Node]] = {}
-        added: dict[Tensor, list[Node]] = {}  # by what is left of the old output
-        for rewrite in rewrites:
-            tensor, old = rewrite.tensor, rewrite.tensor.producer
-            assert old is not None
-            stub = self._define(self.scope.fresh_name(f"{tensor.name}_unused") if len(old.outputs) > 1 else "")
-            stub.fact = tensor.fact
-            old.outputs[old.outputs.index(tensor)] = stub
-            added[stub] = []
-            self._touch(old)
-            for name, array in rewrite.constants.items():
-                constant = tensor if name == tensor.name else self._define(name)
-                constant.stored = array
-                constant.fact = Fact.of(array)
-            for proto in rewrite.nodes:
-                is_last = proto is rewrite.nodes[-1]
-                node = self._link(proto, proto.input, [tensor] if is_last else None)
-                if not is_last:
-                    self._infer(node)
-                added[stub].append(node)
-            placed.setdefault(old, []).extend(added[stub])
-        changes = [(nodes, self._remove([stub])) for stub, nodes in added.items()]
-        self.nodes = [node for old in self.nodes for node in (*placed.get(old, ()), old) if node not in self.removed]
-        return changes
+    def first_equal(self, constant: Tensor) -> Tensor:
+        """Among the stored constants, and those that pending rewrites would store."""
+        first = self.memo(_twins).first(constant)
+        while first.successor:
+            first = first.successor
+        return first
 
-    def reroute(self, old: Tensor, new: Tensor) -> None:
-        """Make every reader of `old` read `new`. None may read it from inside a subgraph or a call."""
+    @cached_property
+    def inner_names(self) -> set[str]:
+        """Names in subgraphs. This graph may reuse them further down, so their definitions here must not move up."""
+        bodies = [body for node in self._nodes if node.has_bodies for body in protos.bodies(node.proto)]
+        inner = [graph for body in bodies for graph in protos.scopes(body) if isinstance(graph, GraphProto)]
+        return set().union(*map(protos.defined_names, inner))
+
+    def can_hand_over(self, old: Tensor, new: Tensor) -> bool:
+        """Whether `old` can go in favour of an equal tensor, with no Identity between them."""
+        if not old.protected:
+            return _can_rename(old)
+        # Its name has to stay, so the node that makes the other takes it over.
+        is_free = not new.protected and _can_rename(new) and old.name not in self.inner_names
+        return is_free and new.producer is not None and not new.producer.in_call
+
+    def apply(self, rewrites: Sequence[Rewrite]) -> list[list[Node]]:
+        """Put each replacement where its tensor's node stood. Returns the nodes that each one left unread."""
+        self._placed = self._placed or {}
+        stale = [self._put_in(rewrite, self._placed) for rewrite in rewrites]
+        return [self.prune(tensors) for tensors in stale]
+
+    def _put_in(self, rewrite: Rewrite, placed: dict[Node, list[Node]]) -> list[Tensor]:
+        """Returns the tensors that may no longer be needed."""
+        stale = [] if rewrite.results else [tensor for node in rewrite.replaced for tensor in node.outputs]
+        if rewrite.nodes and rewrite.tensor.producer:
+            placed.setdefault(rewrite.tensor.producer, []).extend(rewrite.nodes)
+        made = {tensor for node in rewrite.nodes for tensor in node.outputs}
+        for old, new in rewrite.results.items():
+            if new in made:
+                new.successor = old
+                stale += [self._release(old), old]
+            elif not new.name:
+                stale += [self._release(old), old]
+                old.stored, old.fact = new.stored, new.fact
+            else:
+                stale += self._hand_over(old, self._current(new))
+        for node in rewrite.nodes:
+            node.inputs, node.outputs = [*map(self._current, node.inputs)], [*map(self._current, node.outputs)]
+            node.attach()
+            node.touch()
+        return stale
+
+    def _current(self, tensor: Tensor) -> Tensor:
+        """What stands for a tensor by now, entered in the graph if it is new."""
+        while tensor.successor:
+            tensor = tensor.successor
+        return self.tensors.setdefault(tensor.name, tensor) if tensor.name else tensor
+
+    def _release(self, tensor: Tensor) -> Tensor:
+        """Take a tensor from its node, and return the unread one that the node writes instead."""
+        node = tensor.producer
+        assert node is not None
+        stub = self._define(self.scope.fresh_name(f"{tensor.name}_unused") if len(node.outputs) > 1 else "")
+        stub.fact, node.outputs[node.outputs.index(tensor)] = tensor.fact, stub
+        node.touch()
+        return stub
+
+    def _hand_over(self, old: Tensor, new: Tensor) -> list[Tensor]:
+        stale = []
+        if old.protected:
+            node = new.producer
+            assert node is not None
+            stale.append(self._release(old))
+            node.outputs[node.outputs.index(new)] = old
+            node.touch()
+            del self.tensors[new.name]
+            old, new = new, old
+        old.successor = new
         for node in dict.fromkeys(old.readers):
             for index in [index for index, tensor in enumerate(node.inputs) if tensor is old]:
                 node.inputs[index] = new
-            self._touch(node)
+            node.touch()
+        return [*stale, old]
 
-    def store_operand(self, node: Node, index: int, array: Array) -> None:
-        """Give a node a new constant in place of one operand."""
-        constant = self._define(self.scope.fresh_name(f"{node.inputs[index].name}_stored"))
-        constant.stored, constant.fact = array, Fact.of(array)
-        node.inputs[index] = constant
-        self._touch(node)
-
-    def swap_producers(self, a: Tensor, b: Tensor) -> None:
-        first, second = a.producer, b.producer
-        assert first is not None
-        assert second is not None
-        for node, old, new in ((first, a, b), (second, b, a)):
-            node.outputs[node.outputs.index(old)] = new
-            self._touch(node)
-
-    def prune(self, tensors: Iterable[Tensor]) -> int:
-        """Remove those of these tensors that nothing needs, then whatever only they needed. Returns how many."""
-        before = len(self.tensors)
-        if self._remove(tensors):
-            self.nodes = [node for node in self.nodes if node not in self.removed]
-        return before - len(self.tensors)
-
-    def _remove(self, tensors: Iterable[Tensor]) -> list[Node]:
+    def prune(self, tensors: Iterable[Tensor]) -> list[Node]:
+        """Remove those of these tensors that nothing needs, then whatever only they needed."""
         pending, nodes = list(tensors), []
         while pending:
             tensor = pending.pop()
@@ -193,42 +218,39 @@ class Graph:
             if node is None:
                 if tensor.stored is not None and not tensor.is_needed:
                     self.tensors.pop(tensor.name, None)
-            elif node not in self.removed and not any(output.is_needed for output in node.outputs):
+            elif not any(output.is_needed for output in node.outputs):
                 nodes.append(node)
-                self.removed[node] = None
-                self._touch(node)
+                node.touch()
+                node.detach()
                 for output in node.outputs:
                     self.tensors.pop(output.name, None)
                 pending += node.inputs
-                node.inputs.clear()
+        self.removed += nodes
+        self._placed = self._placed or {}
         return nodes
 
     def bodies(self, node: Node) -> list["Graph"]:
-        return [Graph(body, self.scope, self) for body in protos.bodies(node.proto)] if node.has_bodies else []
+        bodies = protos.bodies(node.proto) if node.has_bodies else []
+        return [Graph(body, self.scope, self, f"{self.place}/{node.label}/{at}") for at, body in enumerate(bodies)]
 
-    def rewrite_bodies(self, node: Node, rewrite: Callable[["Graph"], bool]) -> bool:
-        """Call `rewrite` on a view of each subgraph of a node, and keep those that it says it changed."""
-        graphs = self.bodies(node)
-        changed = [rewrite(graph) for graph in graphs]
-        if any(changed):
-            proto = NodeProto()
-            proto.CopyFrom(node.proto)
-            for body, graph, is_changed in zip(protos.bodies(proto), graphs, changed, strict=True):
-                if is_changed:
-                    body.Clear()
-                    graph.write(body)
-            node.proto = proto
+    def rewrite_bodies(self, rewrite: Callable[["Graph"], bool]) -> bool:
+        """Call `rewrite` on a view of each subgraph, and keep those that it says it changed."""
+        any_changed = False
+        for node in [node for node in self.nodes if node.has_bodies]:
+            changed = {
+                at: body for at, body in enumerate(self.bodies(node) if node.is_attached else ()) if rewrite(body)
+            }
+            if not changed:
+                continue
+            node.proto, any_changed = copy.deepcopy(node.proto), True
+            for at, graph in changed.items():
+                (body := protos.bodies(node.proto)[at]).Clear()
+                graph.write(body)
             captured = [node.inputs.pop() for _ in node.inputs[node.arity :]]
-            node.inputs.extend([self.tensors[name] for name in protos.captured_names(proto)])
-            self._touch(node)
+            node.inputs.extend([self.tensors[name] for name in protos.captured_names(node.proto)])
+            node.touch()
             self.prune(captured)
-        return any(changed)
-
-    @staticmethod
-    def _touch(node: Node) -> None:
-        node.edited = True
-        if node.call:
-            node.call.intact = False
+        return any_changed
 
     def to_model(self) -> ModelProto:
         """The model with this as its main graph, less the functions whose every call was merged away."""
@@ -268,6 +290,32 @@ class Graph:
             target.input.append(helper.make_tensor_value_info(name, dtype, array.shape))
         tensor.name, tensor.data_type, tensor.raw_data = name, dtype, array.tobytes()
         tensor.dims.extend(array.shape)
+
+
+def _twins(graph: Graph) -> Twins:
+    usable = (tensor for tensor in graph.tensors.values() if tensor.name not in graph.inner_names)
+    return Twins(usable, graph.scope.storage)
+
+
+def _can_rename(tensor: Tensor) -> bool:
+    """Subgraphs and function calls refer to it by name."""
+    return not any(node.in_call or tensor in node.inputs[node.arity :] for node in tensor.readers)
+
+
+def _reordered(nodes: list[Node], placed: dict[Node, list[Node]]) -> list[Node]:
+    """The attached nodes, each new one in its place. A node moves up only if an earlier one has come to read it."""
+    ordered: dict[Node, None] = {}
+    pending = nodes[::-1]
+    while pending:
+        node = pending.pop()
+        if node in placed:
+            pending += [node, *reversed(placed.pop(node))]
+        elif node.is_attached and node not in ordered:
+            if missing := [maker for t in node.inputs if (maker := t.producer) and maker not in ordered]:
+                pending += [node, *reversed(missing)]
+            else:
+                ordered[node] = None
+    return list(ordered)
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> list[tuple[NodeProto, list[str]]]:

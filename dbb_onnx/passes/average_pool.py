@@ -10,10 +10,11 @@ from dbb_onnx.algebra.wiring import Wiring
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.windows import read_window
-from dbb_onnx.passes.base import Link, Pass
+from dbb_onnx.linear.op import LinearOp
+from dbb_onnx.passes.base import Pass
 
 
-def average_pool(node: Node, output: Tensor) -> Link | None:
+def average_pool(node: Node, output: Tensor) -> LinearOp | None:
     window, lengths = read_window(node, honour_ceil_mode=False), node.inputs[0].fact.dims[2:]
     if windows.outputs(window, lengths) != output.fact.dims[2:]:
         raise Refusal("ceil_mode can add a last window that averages fewer pixels")
@@ -23,7 +24,7 @@ def average_pool(node: Node, output: Tensor) -> Link | None:
     if padded and not node.attributes.get("count_include_pad"):
         raise Refusal("it averages fewer pixels along the border, which no kernel can do")
     layout = channels_first(len(window) + 2)
-    return Link(node.operands, lambda form: form.through(_mean(form.channels, window)), layout, sweeps=None)
+    return LinearOp(node.operands, lambda form: form.through(_mean(form.channels, window)), layout, is_filter=True)
 
 
 def _mean(channels: int, window: Window) -> Filter:

@@ -6,17 +6,18 @@ from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.kernel import widened
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.passes.base import Link, Pass
+from dbb_onnx.linear.op import LinearOp
+from dbb_onnx.passes.base import Pass
 
 
-def branches(node: Node, output: Tensor) -> Link | None:
+def branches(node: Node, output: Tensor) -> LinearOp | None:
     data = [tensor for tensor in node.operands if tensor.fact.constant is None]
     if len(data) < 2:
         return None
     affines = [Affine.of(None, widened(tensor.value())) for tensor in node.operands if tensor.fact.constant]
     if node.op == "Mean":
         affines.append(Affine.of(np.array(1 / node.arity), None))
-    return Link(data, _minus if node.op == "Sub" else Form.plus, sweeps=node.arity - 1, afterwards=affines)
+    return LinearOp(data, _minus if node.op == "Sub" else Form.plus, sweeps=node.arity - 1, afterwards=affines)
 
 
 def _minus(left: Form, right: Form) -> Form:

@@ -3,16 +3,19 @@
 So it can be carried across them, forward or backward, to a Conv or Gemm that takes it in.
 """
 
-from collections.abc import Iterator
+import numpy as np
+from onnx import TensorProto
 
 from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.numpy_ops import margins
-from dbb_onnx.graph.view import Graph, Rewrite
-from dbb_onnx.merge.carry import Carrier, carry_affines
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes import reshape
 from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.carry import Carrier, carry_back, carry_forward
+from dbb_onnx.passes.conv_bn import AFFINE_OPS
 from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, keeps_constants, reduced_axes
 
 
@@ -21,13 +24,13 @@ def across_average(node: Node, affine: Affine, given: Tensor, wanted: Tensor) ->
         raise Refusal("it mixes values that have different scales")
     if affine.shift is not None and not keeps_constants(node):
         raise Refusal("it averages zeros in, which a shift does not reach")
-    return affine
+    return affine if "Max" in node.op else _in_range(node, affine, wanted)
 
 
 def across_reduction(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
     rank = len(node.inputs[0].fact.dims)
     axes = reduced_axes(node)
-    affine = _positive(affine) if node.op == "ReduceMax" else affine
+    affine = _positive(affine) if node.op == "ReduceMax" else _in_range(node, affine, wanted)
     # For each axis of the result, the input's.
     kept = [axis for axis in range(rank) if axis not in axes or node.attributes.get("keepdims", 1)]
     if affine.axis is None:
@@ -54,7 +57,15 @@ def across_mirror(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> 
 def across_relu(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
     if affine.shift is not None and affine.shift.any():
         raise Refusal("a shift does not commute with it")
-    return _positive(affine)
+    return _positive(affine if node.op == "Relu" else _in_range(node, affine, wanted))
+
+
+def _in_range(node: Node, affine: Affine, wanted: Tensor) -> Affine:
+    """For a node whose input can peak far above its result."""
+    goes_back, enlarges = wanted is node.inputs[0], affine.scale is not None and np.abs(affine.scale).max() > 1
+    if goes_back and enlarges and wanted.fact.dtype == TensorProto.FLOAT16:
+        raise Refusal(f"its scale could overflow float16 before the {node.op}")
+    return affine
 
 
 def _positive(affine: Affine) -> Affine:
@@ -73,15 +84,22 @@ CARRIERS: dict[str, Carrier] = {
 }
 
 
-def carry(graph: Graph) -> Iterator[Rewrite]:
-    for rewrite in carry_affines(graph, CARRIERS, forward=True):
-        if any(node.op not in reshape.CARRIERS for node in rewrite.replaced[:-1]):  # else it is that pass's
-            yield rewrite
+def carry(node: Node, graph: Graph) -> Rewrite | None:
+    """Backward where that reaches a filter, and otherwise forward."""
+    try:
+        rewrite = carry_back(CARRIERS, node, graph)
+    except Refusal:
+        if rewrite := carry_forward(CARRIERS, node, graph):
+            return rewrite
+        raise
+    if rewrite and all(each.op in reshape.CARRIERS for each in rewrite.replaced if each.op in CARRIERS):
+        return None  # it is that pass's
+    return rewrite or carry_forward(CARRIERS, node, graph)
 
 
 PASS = Pass(
     "carry-affine",
     "Carry a scale and shift through pools, ReLU and Flatten to a Conv or Gemm that takes it in",
-    propose=carry,
+    rewriters=dict.fromkeys(AFFINE_OPS, carry),
     beyond_blocks=True,
 )

@@ -10,7 +10,8 @@ from dbb_onnx.algebra.kernel import widened
 from dbb_onnx.algebra.term import channels_first
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.passes.base import Link, Pass
+from dbb_onnx.linear.op import LinearOp
+from dbb_onnx.passes.base import Pass
 
 AFFINE_OPS = ("BatchNormalization", "Neg", "Add", "Sub", "Mul", "Div")
 MINUS_ONE = np.array(-1.0)
@@ -49,11 +50,13 @@ def _batch_norm(node: Node) -> Affine:
     return Affine.of(scale, beta - mean * scale)
 
 
-def scale_and_shift(node: Node, output: Tensor) -> Link | None:
+def scale_and_shift(node: Node, output: Tensor) -> LinearOp | None:
     if not (found := read_affine(node)):
         return None
     data, affine = found
-    return Link([data], affine.on, channels_first(len(output.fact.dims)) if node.op == "BatchNormalization" else None)
+    return LinearOp(
+        [data], affine.on, channels_first(len(output.fact.dims)) if node.op == "BatchNormalization" else None
+    )
 
 
 PASS = Pass(

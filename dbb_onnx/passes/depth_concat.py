@@ -3,10 +3,11 @@
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.passes.base import Link, Pass
+from dbb_onnx.linear.op import LinearOp
+from dbb_onnx.passes.base import Pass
 
 
-def concat(node: Node, output: Tensor) -> Link | None:
+def concat(node: Node, output: Tensor) -> LinearOp | None:
     if node.arity < 2 or not all(tensor.is_data for tensor in node.operands):
         return None
     axis = node.attributes["axis"] % len(output.fact.dims)
@@ -16,7 +17,7 @@ def concat(node: Node, output: Tensor) -> Link | None:
             raise Refusal("it joins along another axis than the channels")
         return left.concat(right)
 
-    return Link(node.operands, apply)
+    return LinearOp(node.operands, apply)
 
 
 PASS = Pass(

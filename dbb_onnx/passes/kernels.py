@@ -1,106 +1,25 @@
-"""Conv, ConvTranspose, Gemm and MatMul as filters, and the steps that the algebra takes when two filters meet.
+"""The steps that the algebra takes when two filters meet.
 
 Transform III: `conv(conv(x; A); B) = conv(x; B * A)`, where the border allows it.
 Transform VI: a small kernel is a large one with zeros round it.
+A border term: `conv(pad(t + b)) = conv(pad(t)) + conv(pad(b * ones))`, which reads one channel and so is cheap.
 """
 
-from contextlib import suppress
+from dbb_onnx.algebra.form import Move
+from dbb_onnx.passes.base import Pass
 
-import numpy as np
-
-from dbb_onnx.algebra import form as forms
-from dbb_onnx.algebra import kernel
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.lazy import Array, Lazy
-from dbb_onnx.algebra.term import Filter, Kind, channels_first, channels_last
-from dbb_onnx.algebra.window import POINT
-from dbb_onnx.algebra.wiring import Wiring
-from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.constants import MALFORMED
-from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.windows import read_window, verbatim_window
-from dbb_onnx.passes.base import Link, Pass, Rule, source_form
-
-
-def conv(node: Node, output: Tensor) -> Link | None:
-    weight, (rows, columns, *_) = _weight(node.inputs[1])
-    groups = node.attributes.get("group", 1)
-    try:
-        window = read_window(node)
-    except Refusal:
-        window = verbatim_window(node)
-    if groups < 1 or rows % groups:
-        raise Refusal("its groups do not divide its weight")
-    reads, writes = columns * groups, rows
-    if node.op == "ConvTranspose":
-        weight, reads, writes = Lazy(kernel.swap_sides, weight, groups), writes, reads
-    part = Filter(Kind.CONV, Wiring(range(reads), range(writes), groups), window, weight)
-
-    bias = None
-    if given := node.operand(2):
-        bias, shape = _weight(given)
-        if shape != (writes,):
-            raise Refusal("its bias does not fit its weight")
-
-    def apply(form: Form) -> Form:
-        return form.through(part).shifted(bias) if bias else form.through(part)
-
-    return Link(node.inputs[:1], apply, channels_first(len(window) + 2), sweeps=None)
-
-
-def matrix_product(node: Node, output: Tensor) -> Link | None:
-    """A 1x1 Conv on a tensor whose channels come last."""
-    attributes, rank = node.attributes, len(node.inputs[0].fact.dims)
-    if node.inputs[1].fact.constant is None or rank < 2:
-        return None
-    stored, shape = _weight(node.inputs[1])
-    if len(shape) != 2:
-        return None
-    writes, reads = shape if attributes.get("transB") else shape[::-1]
-
-    def as_kernel(matrix: Array) -> Array:
-        rows: Array = attributes.get("alpha", 1.0) * (matrix if attributes.get("transB") else matrix.T)
-        return rows.reshape(writes, reads, *(1,) * (rank - 2))
-
-    part = Filter(Kind.MATRIX, Wiring(range(reads), range(writes)), (POINT,) * (rank - 2), Lazy(as_kernel, stored))
-    given, perm = node.operand(2), (1, 0) if attributes.get("transA") else None
-    bias = None if given is None else np.multiply(attributes.get("beta", 1.0), kernel.widened(given.value()))
-
-    def apply(form: Form) -> Form:
-        form = (form.transposed(perm) if perm else form).through(part)
-        return form if bias is None else form.shifted(Lazy.of(form.per_channel(bias)))
-
-    return Link(node.inputs[:1], apply, channels_last(rank), perm, sweeps=None)
-
-
-def _weight(tensor: Tensor) -> tuple[Lazy[Array], tuple[int, ...]]:
-    if tensor.fact.constant is None or not tensor.fact.elements:
-        raise tensor.not_constant()
-    return Lazy(kernel.widened, tensor.fact.constant), tensor.fact.dims  # type: ignore[return-value]
-
-
-# These are what the other rules merge into, so they are always on.
-FILTER_RULES: dict[str, Rule] = {"Conv": conv, "ConvTranspose": conv, "Gemm": matrix_product, "MatMul": matrix_product}
-
-
-def filter_link(node: Node | None) -> Link | None:
-    """Of a node that is a Conv or a matrix product with constant real weights."""
-    if node and node.op in FILTER_RULES and node.outputs[0].fact.dtype in REALS and node.inputs[0].is_data:
-        with suppress(Refusal, *MALFORMED):
-            link = FILTER_RULES[node.op](node, node.outputs[0])
-            return None if link and link.perm else link
-    return None
-
-
-def filter_form(node: Node) -> Form | None:
-    """The result of such a node, in terms of its input."""
-    if (link := filter_link(node)) and link.layout:
-        with suppress(Refusal):
-            return link.apply(source_form(node.inputs[0], link.layout))
-    return None
-
-
-SEQUENCE = Pass(forms.SEQUENCE, "Compose Convs that follow one another, such as 1x1 then KxK (transform III)")
-MULTI_SCALE = Pass(forms.MULTI_SCALE, "Align kernels of different sizes so that they can be joined (transform VI)")
-FOLD_FORWARD = Pass(forms.FOLD_FORWARD, "Fold a scale and shift into the Conv or Gemm after it", beyond_blocks=True)
+SEQUENCE = Pass(
+    "sequence", "Compose Convs that follow one another, such as 1x1 then KxK (transform III)", move=Move.COMPOSE
+)
+MULTI_SCALE = Pass(
+    "multi-scale", "Align kernels of different sizes so that they can be joined (transform VI)", move=Move.ALIGN
+)
+FOLD_FORWARD = Pass(
+    "fold-forward", "Fold a scale and shift into the Conv or Gemm after it", move=Move.FOLD_FORWARD, beyond_blocks=True
+)
+BORDER_TERM = Pass(
+    "border-term",
+    "Merge a branch that pads a biased tensor with zeros, as one Conv plus an exact border term",
+    move=Move.BORDER_TERM,
+    default=False,
+)

@@ -10,13 +10,14 @@ from dbb_onnx.algebra.window import Axis
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.numpy_ops import margins, pad_value
-from dbb_onnx.passes.base import Link, Pass
+from dbb_onnx.linear.op import LinearOp
+from dbb_onnx.passes.base import Pass
 
 
-def pad(node: Node, output: Tensor) -> Link | None:
+def pad(node: Node, output: Tensor) -> LinearOp | None:
     parameters = node.parameters()
     fill = np.array(pad_value(*parameters, **node.attributes))
-    return Link(node.inputs[:1], surround(margins(len(output.fact.dims), *parameters, **node.attributes), fill))
+    return LinearOp(node.inputs[:1], surround(margins(len(output.fact.dims), *parameters, **node.attributes), fill))
 
 
 def surround(amounts: Sequence[tuple[int, int]], fill: Array) -> Callable[[Form], Form]:

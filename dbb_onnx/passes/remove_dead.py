@@ -1,17 +1,18 @@
 """Remove nodes and weights that no output depends on. A custom operator may have side effects, so it stays."""
 
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
-from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.base import ANY_NODE, INITIALIZER, Pass
 
 
-def remove_dead(graph: Graph) -> int:
-    return graph.prune(
-        [
-            tensor
-            for tensor in graph.tensors.values()
-            if not tensor.is_needed and not ((node := tensor.producer) and (node.is_custom or node.in_call))
-        ]
-    )
+def remove_dead(node: Node, graph: Graph) -> Rewrite | None:
+    return None if node.is_custom or any(tensor.is_needed for tensor in node.outputs) else Rewrite({}, [node])
 
 
-PASS = Pass("remove-dead", "Remove nodes and weights that nothing reads", tidy=remove_dead)
+PASS = Pass(
+    "remove-dead",
+    "Remove nodes and weights that nothing reads",
+    rewriters=dict.fromkeys((ANY_NODE, INITIALIZER), remove_dead),
+    tidies=True,
+)

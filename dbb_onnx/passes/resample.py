@@ -3,20 +3,21 @@
 Its bias needs the resampling to turn a constant into the same constant.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
+from onnx import TensorProto
 
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.size import guess, volume
 from dbb_onnx.algebra.term import Term
+from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.kernels import filter_form
 
 POOLS = ("AveragePool", "GlobalAveragePool")
 RESIZES = ("Resize", "Upsample")
@@ -38,7 +39,7 @@ def is_spatial_resize(node: Node) -> bool:
     if not before or not after or before[:2] != after[:2] or not keeps_constants(node):
         return False
     if not node.operand(3):  # a scale of 1.1 can leave the number of channels as it is, and still move them
-        given = node.operand(2) or node.inputs[-1]
+        given = node.operand(2) or node.operand(1) or node.inputs[0]
         scales = node.attributes.get("scales") or (given.value() if given.fact.constant else [0] * len(before))
         axes = node.attributes.get("axes", range(len(before)))
         if any(scale != 1 for axis, scale in zip(axes, scales, strict=False) if axis % len(before) < 2):
@@ -60,28 +61,33 @@ def _is_pool(node: Node) -> bool:
     return node.op in POOLS or bool(is_spatial_mean)
 
 
-def pool_first(graph: Graph) -> Iterator[Rewrite]:
-    for pool in graph.nodes:
-        conv = pool.inputs[0].producer if _is_pool(pool) and pool.inputs[0].only_reader else None
-        if not (conv and (form := _pointwise(conv)) and (keeps_constants(pool) or not form.biased)):
-            continue
-        if _cost(form, pool, conv_first=False) < _cost(form, pool, conv_first=True):
-            build = Builder(graph, pool.outputs[0], [conv, pool])
-            build.repeat([conv], conv.inputs[0], build.repeat([pool], pool.inputs[0], conv.inputs[0].name))
-            yield build.finish()
+def pool_first(pool: Node, graph: Graph) -> Rewrite | None:
+    conv = pool.inputs[0].producer if _is_pool(pool) and pool.inputs[0].only_reader else None
+    if not (
+        conv and (form := _pointwise(conv)) and _cost(form, pool, conv_first=False) < _cost(form, pool, conv_first=True)
+    ):
+        return None
+    if form.biased and not keeps_constants(pool):
+        raise Refusal("it averages zeros in, which the bias of the 1x1 before it does not reach")
+    build = Builder(graph, pool.outputs[0], [conv, pool])
+    build.repeat([conv], conv.inputs[0], build.repeat([pool], pool.inputs[0], conv.inputs[0].name))
+    return build.finish()
 
 
-def upsample_last(graph: Graph) -> Iterator[Rewrite]:
-    for resize in graph.nodes:
-        conv = resize.outputs[0].only_reader if resize.op in RESIZES and is_spatial_resize(resize) else None
-        if not (conv and conv.inputs[0] is resize.outputs[0] and (form := _pointwise(conv))):
-            continue
-        if _cost(form, resize, conv_first=True) < _cost(form, resize, conv_first=False):
-            build = Builder(graph, conv.outputs[0], [resize, conv])
-            small = build.repeat([conv], conv.inputs[0], resize.inputs[0].name)
-            renamed = with_channels(build, resize, form.channels)
-            build.repeat([resize], resize.inputs[0], small, renamed)
-            yield build.finish()
+def upsample_last(resize: Node, graph: Graph) -> Rewrite | None:
+    conv = resize.outputs[0].only_reader if is_spatial_resize(resize) else None
+    if not (
+        conv
+        and (form := _pointwise(conv))
+        and _cost(form, resize, conv_first=True) < _cost(form, resize, conv_first=False)
+    ):
+        return None
+    if conv.outputs[0].fact.dtype == TensorProto.FLOAT16 and resize.attributes.get("mode", "nearest") != "nearest":
+        raise Refusal("the 1x1 after it could overflow float16 at the peaks that it smooths")
+    build = Builder(graph, conv.outputs[0], [resize, conv])
+    small = build.repeat([conv], conv.inputs[0], resize.inputs[0].name)
+    build.repeat([resize], resize.inputs[0], small, with_channels(build, resize, form.channels))
+    return build.finish()
 
 
 def _pointwise(conv: Node) -> Form | None:
@@ -116,7 +122,15 @@ def with_channels(build: Builder, resize: Node, channels: int) -> dict[str, str]
     return {sizes.name: build.node("Add", sizes.name, build.indices("more_channels", is_channels * more))}
 
 
-POOL_FIRST = Pass("pool-first", "Pool before a 1x1 Conv instead of after it", propose=pool_first, beyond_blocks=True)
+POOL_FIRST = Pass(
+    "pool-first",
+    "Pool before a 1x1 Conv instead of after it",
+    rewriters=dict.fromkeys((*POOLS, "ReduceMean"), pool_first),
+    beyond_blocks=True,
+)
 UPSAMPLE_LAST = Pass(
-    "upsample-last", "Upsample after a 1x1 Conv instead of before it", propose=upsample_last, beyond_blocks=True
+    "upsample-last",
+    "Upsample after a 1x1 Conv instead of before it",
+    rewriters=dict.fromkeys(RESIZES, upsample_last),
+    beyond_blocks=True,
 )

@@ -4,17 +4,26 @@ Transformers normalise this way: they flatten batch and tokens for a BatchNormal
 Keras runs each 1-D Conv as a 2-D one between an Unsqueeze and a Squeeze, so sums are moved back too.
 """
 
-from collections.abc import Iterator
+from functools import reduce
 
 from dbb_onnx.algebra.affine import Affine
+from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.size import Shape, is_static, volume
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.builder import FILTER_OPS, Builder
+from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.operators import FILTER_OPS
+from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.shapes import RESHAPES
-from dbb_onnx.graph.view import Graph, Rewrite
-from dbb_onnx.merge.carry import LONGEST_CARRY, Carrier, carry_affines
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.linear.emit import emit
+from dbb_onnx.linear.filters import filter_op
+from dbb_onnx.linear.op import source_form
 from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.branch_add import branches
+from dbb_onnx.passes.carry import LONGEST_CARRY, Carrier, carry_back
+from dbb_onnx.passes.conv_bn import AFFINE_OPS
+from dbb_onnx.passes.transpose import transpose
 
 
 def across_reshape(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
@@ -48,40 +57,68 @@ def across_transpose(node: Node, affine: Affine, given: Tensor, wanted: Tensor) 
     return affine._replace(axis=axis - rank)
 
 
-def _sum_before_reshape(graph: Graph, node: Node) -> Rewrite | None:
+def sum_before_reshape(node: Node, graph: Graph) -> Rewrite | None:
     """Branches that each end in the same Reshape are added first. A skip joins them if it is reshaped already."""
-    shape = node.outputs[0].fact.shape
     ends = [t.producer for t in node.inputs if t.only_reader and t.producer and t.producer.op in RESHAPES]
-    maker = ends[0].inputs[0].producer if ends else None
-    if not (shape and maker and maker.op in (*FILTER_OPS, "Transpose") and (inner := ends[0].inputs[0].fact.shape)):
+    if not (ends and (branch := _branch(ends[0].inputs[0]))):
         return None
+    opening, inner = branch[0].inputs[0].producer, ends[0].inputs[0]
     views, operands = [], []
     for tensor in node.inputs:
-        # Only a Reshape that opens the branch is sure to come before this node.
-        view = tensor.producer if tensor.producer in ends else _opening(maker, tensor)
-        operand = view and (view.inputs[0] if view in ends else view.outputs[0])
-        if not (view and operand and tensor.is_data and (tensor.fact.shape, operand.fact.shape) == (shape, inner)):
+        if tensor.producer in ends:
+            views.append(tensor.producer)
+            operands.append(tensor.producer.inputs[0])
+        elif opening and opening.op in RESHAPES and opening.inputs[0] is tensor:
+            views.insert(0, opening)
+            operands.append(opening.outputs[0])
+        else:
             return None
-        views.append(view)
-        operands.append(operand.name)
-    build = Builder(graph, node.outputs[0], [*dict.fromkeys(views), node])
-    build.repeat(ends[:1], ends[0].inputs[0], build.node(node.op, *operands))
+        if not tensor.is_data or (tensor.fact.dims, operands[-1].fact.dims) != (
+            node.outputs[0].fact.dims,
+            inner.fact.dims,
+        ):
+            return None
+    if len(ends) > 1:
+        build = Builder(graph, node.outputs[0], [*dict.fromkeys(views), node])
+        total = build.node(node.op, *(operand.name for operand in operands))
+    elif form := _with_skip(branch, node, operands):
+        build = Builder(graph, node.outputs[0], [views[0], *branch, ends[0], node])
+        total = emit(form, build)
+    else:
+        return None
+    build.repeat(ends[:1], inner, total)
     return build.finish()
 
 
-def _opening(node: Node | None, tensor: Tensor) -> Node | None:
-    """The Reshape of `tensor` that leads to this node through Convs and Transposes."""
-    for _ in range(LONGEST_CARRY):
-        if node and node.op in (*FILTER_OPS, "Transpose"):
-            node = node.inputs[0].producer
-    return node if node and node.op in RESHAPES and node.inputs[0] is tensor else None
+def _branch(tensor: Tensor) -> list[Node]:
+    """The Convs and Transposes that lead to a tensor."""
+    nodes: list[Node] = []
+    while (node := tensor.producer) and node.op in (*FILTER_OPS, "Transpose") and len(nodes) < LONGEST_CARRY:
+        nodes.insert(0, node)
+        tensor = node.inputs[0]
+    return nodes
 
 
-def through_reshapes(graph: Graph) -> Iterator[Rewrite]:
-    yield from carry_affines(graph, CARRIERS, forward=False)
-    yield from filter(
-        None, (_sum_before_reshape(graph, node) for node in graph.nodes if node.op in ("Add", "Sub", "Sum"))
-    )
+def _with_skip(branch: list[Node], total: Node, operands: list[Tensor]) -> Form | None:
+    """The sum of a branch and its own input, if that is one filter."""
+    found = [transpose(node, node.outputs[0]) if node.op == "Transpose" else filter_op(node) for node in branch]
+    ops, layout = [op for op in found if op], None
+    for op in reversed(ops):
+        layout = op.layout or (layout and op.input_layout(layout))
+    if len(ops) < len(branch) or not layout or not (adding := branches(total, total.outputs[0])):
+        return None
+    skip = source_form(branch[0].inputs[0], layout)
+    form = reduce(lambda form, op: op.apply(form), ops, skip)
+    if form.layout != layout:
+        return None
+    form = reduce(adding.apply, (skip if operand is branch[0].inputs[0] else form for operand in operands))
+    return form if len(form.terms) == 1 else None
+
+
+def through_reshape(node: Node, graph: Graph) -> Rewrite | None:
+    if sum(tensor.is_data for tensor in node.inputs) == 1:
+        return carry_back(CARRIERS, node, graph) if node.op in AFFINE_OPS else None
+    return sum_before_reshape(node, graph) if node.op in ("Add", "Sub", "Sum") else None
 
 
 CARRIERS: dict[str, Carrier] = {**dict.fromkeys(RESHAPES, across_reshape), "Transpose": across_transpose}
@@ -89,5 +126,5 @@ CARRIERS: dict[str, Carrier] = {**dict.fromkeys(RESHAPES, across_reshape), "Tran
 PASS = Pass(
     "reshape",
     "Move a scale, shift or sum back through a Reshape, to the Convs or MatMuls that take it in",
-    propose=through_reshapes,
+    rewriters=dict.fromkeys((*AFFINE_OPS, "Sum"), through_reshape),
 )

@@ -1,24 +1,25 @@
-"""A run of nodes that only puts a constant ring round a tensor is a Pad with one value for each channel.
+"""Nodes that only put a constant ring round a tensor are a Pad with one value for each channel.
 
-Exporters spell this in many ways, so the run is recognised by what it computes: it is run on a tensor of
+Exporters spell this in many ways, so they are recognised by what they compute: they are run on a tensor of
 distinct markers, and the result must be those markers inside a ring.
 """
 
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.merge.tracing import FILLERS, MOVERS, Run
-from dbb_onnx.passes.base import Link, Pass
+from dbb_onnx.linear.op import LinearOp
+from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.padding import surround
+from dbb_onnx.passes.ring_tracing import FILLERS, MOVERS, Tracer
 
 LONGEST_PATH = 64
 
 
-def ring(node: Node, end: Tensor) -> Link | None:
+def ring(node: Node, end: Tensor) -> LinearOp | None:
     refusal = None
     for start in _starts(end):
         try:
-            run = Run(start, end)
-            return Link([start], surround(*run.ring()), sweeps=run.copies, nodes=run.nodes)
+            tracer = Tracer(start, end)
+            return LinearOp([start], surround(*tracer.ring()), sweeps=tracer.copies, nodes=tracer.nodes)
         except Refusal as error:
             refusal = refusal or error
     if refusal:

@@ -1,44 +1,51 @@
 """`concat(f(conv(x; A)), f(conv(x; B))) = f(conv(x; concat(A, B)))` for any pointwise activation `f`."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from typing import NamedTuple
 
-from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.view import Graph, Rewrite
-from dbb_onnx.merge.activation import Activated, activated
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.passes.activation import Activated, activated
 from dbb_onnx.passes.base import Pass
 
 
-def join_siblings(graph: Graph) -> Iterator[Rewrite]:
-    for node in graph.nodes:
-        if node.op == "Concat" and node.outputs[0].fact.shape:
-            with suppress(Refusal):
-                if rewrite := _join(graph, node):
-                    yield rewrite
+class _Part(NamedTuple):
+    operand: Tensor
+    activated: Activated | None
+    replaced: list[Node]  # empty unless several operands were joined into it
 
 
-def _join(graph: Graph, concat: Node) -> Rewrite | None:
-    axis = concat.attributes.get("axis", 0) % len(concat.outputs[0].fact.dims)
-    parts: list[tuple[Tensor, Activated | None]] = []  # the operands that remain
-    replaced: list[Node] = []
-    widened: set[Tensor] = set()
-    for operand in concat.operands:
-        found = activated(operand)
-        first, before = parts[-1] if parts else (operand, None)
-        if found and before and found.function == before.function and found.form.layout[1] == axis:
-            both = before.form.concat(found.form)
-            if len(both.terms) == 1:  # the algebra joins them only where that is cheaper
-                replaced += [*(() if first in widened else (before.conv, *before.nodes)), found.conv, *found.nodes]
-                parts[-1] = first, before._replace(form=both)
-                widened.add(first)
-                continue
-        parts.append((operand, found))
-    if not widened:
+def _joined(parts: list[_Part], axis: int) -> list[_Part]:
+    """Half by half, so that a growing weight is not copied for each operand."""
+    if len(parts) < 2:
+        return parts
+    *before, left = _joined(parts[: len(parts) // 2], axis)
+    right, *after = _joined(parts[len(parts) // 2 :], axis)
+    a, b = left.activated, right.activated
+    if (
+        a
+        and b
+        and a.function == b.function
+        and a.form.layout[1] == axis
+        and len((both := a.form.concat(b.form)).terms) == 1
+    ):
+        replaced = [*(left.replaced or (a.conv, *a.nodes)), *(right.replaced or (b.conv, *b.nodes))]
+        return [*before, _Part(left.operand, a._replace(form=both), replaced), *after]
+    return [*before, left, right, *after]  # the algebra joins two only where that is cheaper
+
+
+def join_siblings(concat: Node, graph: Graph) -> Rewrite | None:
+    if not concat.outputs[0].fact.shape:
         return None
-    build = Builder(graph, concat.outputs[0], [*replaced, concat])
-    names = [part.emit(part.form, build) if part and operand in widened else operand.name for operand, part in parts]
+    axis = concat.attributes.get("axis", 0) % len(concat.outputs[0].fact.dims)
+    parts = _joined([_Part(operand, activated(operand), []) for operand in concat.operands], axis)
+    if len(parts) == concat.arity:
+        return None
+    build = Builder(graph, concat.outputs[0], [*(node for part in parts for node in part.replaced), concat])
+    names = [
+        found.emit(found.form, build) if found and replaced else operand.name for operand, found, replaced in parts
+    ]
     if len(names) > 1:
         build.node("Concat", *names, axis=axis)
     return build.finish(channel_axis=axis)
@@ -47,6 +54,6 @@ def _join(graph: Graph, concat: Node) -> Rewrite | None:
 PASS = Pass(
     "siblings",
     "Join Convs on one input that pass through the same activation into a Concat",
-    propose=join_siblings,
+    rewriters={"Concat": join_siblings},
     beyond_blocks=True,
 )

@@ -6,10 +6,11 @@ from dbb_onnx.algebra.window import POINT, Axis
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.numpy_ops import END, slices
-from dbb_onnx.passes.base import Link, Pass
+from dbb_onnx.linear.op import LinearOp
+from dbb_onnx.passes.base import Pass
 
 
-def slice_(node: Node, output: Tensor, strided: bool = False) -> Link | None:
+def slice_(node: Node, output: Tensor, strided: bool = False) -> LinearOp | None:
     bounds = slices(len(output.fact.dims), *node.parameters(), **node.attributes)
     if not strided and any(step != 1 for *_, step in bounds.values()):
         return None
@@ -18,7 +19,7 @@ def slice_(node: Node, output: Tensor, strided: bool = False) -> Link | None:
     )
 
 
-def split(node: Node, output: Tensor) -> Link | None:
+def split(node: Node, output: Tensor) -> LinearOp | None:
     axis = node.attributes.get("axis", 0) % len(output.fact.dims)
     sizes = [tensor.fact.dims[axis] for tensor in node.outputs[: node.outputs.index(output) + 1]]
     end = sum(sizes)
@@ -27,7 +28,7 @@ def split(node: Node, output: Tensor) -> Link | None:
     return _cut(node.inputs[0], {axis: slice(end - sizes[-1], end, 1)})
 
 
-def _cut(data: Tensor, bounds: dict[int, slice]) -> Link:
+def _cut(data: Tensor, bounds: dict[int, slice]) -> LinearOp:
     if any(bound.step < 1 for bound in bounds.values()):
         raise Refusal("it reverses an axis")
     dims = data.fact.dims
@@ -41,7 +42,7 @@ def _cut(data: Tensor, bounds: dict[int, slice]) -> Link:
             form = form.sliced(range(form.channels)[bounds[channels]])
         return form.padded(tuple(axes.get(side, POINT) for side in sides))
 
-    return Link([data], apply)
+    return LinearOp([data], apply)
 
 
 def _as_window(bound: slice, length: Dim) -> Axis:

@@ -3,12 +3,11 @@
 The algebra does the second by itself, where the parts are Convs that nothing else reads.
 """
 
-from collections.abc import Iterator
-
-from dbb_onnx.algebra.form import THROUGH_CONCAT
+from dbb_onnx.algebra.form import Move
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.view import Graph, Rewrite
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
 
 
@@ -18,28 +17,29 @@ def _axis(node: Node | None) -> int | None:
     return int(node.attributes.get("axis", 0) % len(node.outputs[0].fact.dims))
 
 
-def flatten_concats(graph: Graph) -> Iterator[Rewrite]:
+def flatten(node: Node, graph: Graph) -> Rewrite | None:
     """An inner Concat that has other readers is copied anyway, so it stays."""
-    for node in graph.nodes:
-        if (axis := _axis(node)) is None or _axis(node.outputs[0].only_reader) == axis:
-            continue
-        replaced, operands, pending = [node], [], node.operands[::-1]
-        while pending:
-            tensor = pending.pop()
-            if tensor.only_reader and tensor.producer and _axis(tensor.producer) == axis:
-                replaced.append(tensor.producer)
-                pending += tensor.producer.operands[::-1]
-            else:
-                operands.append(tensor.name)
-        if len(replaced) > 1:
-            build = Builder(graph, node.outputs[0], replaced[::-1])
-            build.node("Concat", *operands, axis=axis)
-            yield build.finish()
+    if (axis := _axis(node)) is None or _axis(node.outputs[0].only_reader) == axis:
+        return None
+    replaced, operands, pending = [node], [], node.operands[::-1]
+    while pending:
+        tensor = pending.pop()
+        if tensor.only_reader and tensor.producer and _axis(tensor.producer) == axis:
+            replaced.append(tensor.producer)
+            pending += tensor.producer.operands[::-1]
+        else:
+            operands.append(tensor.name)
+    if len(replaced) == 1:
+        return None
+    build = Builder(graph, node.outputs[0], replaced[::-1])
+    build.node("Concat", *operands, axis=axis)
+    return build.finish()
 
 
 PASS = Pass(
-    THROUGH_CONCAT,
+    "through-concat",
     "Flatten a Concat of Concats, and push a scale and shift through a Concat into its Convs",
-    propose=flatten_concats,
+    move=Move.THROUGH_CONCAT,
+    rewriters={"Concat": flatten},
     beyond_blocks=True,
 )

@@ -1,13 +1,14 @@
 """A Transpose changes where the channels are and nothing else, so blocks merge through it."""
 
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.passes.base import Link, Pass
+from dbb_onnx.linear.op import LinearOp
+from dbb_onnx.passes.base import Pass
 
 
-def transpose(node: Node, output: Tensor) -> Link | None:
+def transpose(node: Node, output: Tensor) -> LinearOp | None:
     axes = list(range(len(output.fact.dims)))
     perm = node.attributes.get("perm") or axes[::-1]
-    return Link(node.operands, lambda form: form.transposed(perm), perm=perm) if sorted(perm) == axes else None
+    return LinearOp(node.operands, lambda form: form.transposed(perm), perm=perm) if sorted(perm) == axes else None
 
 
 PASS = Pass("transpose", "Merge through the Transposes of a channels-last graph", rules={"Transpose": transpose})

@@ -14,9 +14,10 @@ from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.view import Graph, Rewrite
-from dbb_onnx.merge.fused import POINTWISE
-from dbb_onnx.passes.kernels import filter_form
+from dbb_onnx.graph.operators import POINTWISE
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, reduced_axes, with_channels
 
 ON_EACH_CHANNEL = POINTWISE | {*POOLS, "MaxPool", "GlobalMaxPool", "BatchNormalization"}
@@ -99,23 +100,24 @@ def _orders(graph: Graph, roles: dict[Node, str], block: int) -> dict[Tensor, Ar
 
 
 def pad_channels(graph: Graph, block: int) -> Iterator[Rewrite]:
-    """Each rewrite ends in a Gather that takes the padding off, and which the next one leaves unread."""
+    """One rewrite, whose results are the tensors at which the padding ends."""
     roles = {node: role for node in graph.nodes if (role := _role(node))}
     orders = _orders(graph, roles, block)
-    padded: dict[str, str] = {}
-    for node, role in roles.items():
+    gates = {node: gate for node in roles if graph.scope.opset >= 13 and (gate := _gate(node))}
+    nodes = [n for n in roles if n.outputs[0] in orders or n.inputs[0] in orders or n.op == "ReduceMean" or n in gates]
+    if not nodes:
+        return
+    build, padded, results = Builder(graph, nodes[-1].outputs[0], nodes), dict[str, str](), {}
+    for node in nodes:
         data, result = node.inputs[0], node.outputs[0]
-        gate = _gate(node) if graph.scope.opset >= 13 else None
-        if result not in orders and data not in orders and node.op != "ReduceMean" and not gate:
-            continue
-        build, order = Builder(graph, result, [node]), orders.get(result, np.arange(_channels(result)))
+        order = orders.get(result, np.arange(_channels(result)))
         names = {tensor.name: padded.get(tensor.name, tensor.name) for tensor in node.inputs}
-        if gate:
+        if gate := gates.get(node):
             scales = build.constant("scales", np.array([1, 1, *result.fact.dims[2:]], np.float32))
             modes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
             names[gate.name] = build.node("Resize", names[gate.name], "", scales, **modes)
         if node.op == "Conv":
-            name = _conv(build, node, names[data.name], orders.get(data) if role == "dense" else None, order)
+            name = _conv(build, node, names[data.name], orders.get(data) if roles[node] == "dense" else None, order)
         elif node.op == "ReduceMean":  # which the blocked layout has no kernel for
             name = build.node("GlobalAveragePool", names[data.name])
         else:
@@ -123,8 +125,9 @@ def pad_channels(graph: Graph, block: int) -> Iterator[Rewrite]:
             name = build.repeat([node], data, names[data.name], names)
         if result in orders:
             padded[result.name] = name
-            build.node("Gather", name, build.indices("channels", np.unique(order, return_index=True)[1]), axis=1)
-        yield build.finish("pad-channels")
+        else:
+            results[result] = name
+    yield build.finish(results, channel_axis=None)
 
 
 def _gate(node: Node) -> Tensor | None:

@@ -11,12 +11,12 @@ from dbb_onnx.algebra.term import Filter, Kind, Term
 from dbb_onnx.algebra.window import POINT
 from dbb_onnx.algebra.wiring import Wiring
 from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.facts import with_size
 from dbb_onnx.graph.nodes import Tensor
-from dbb_onnx.graph.view import Graph, Rewrite
-from dbb_onnx.merge.emit import emit
-from dbb_onnx.passes.base import source_form
-from dbb_onnx.passes.kernels import filter_form
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.linear.emit import emit
+from dbb_onnx.linear.filters import filter_form
+from dbb_onnx.linear.op import source_form
 
 
 def widen_groups(graph: Graph, block: int) -> Iterator[Rewrite]:
@@ -30,14 +30,13 @@ def widen_groups(graph: Graph, block: int) -> Iterator[Rewrite]:
             continue
         build = Builder(graph, node.outputs[0], [node])
         if part.wiring.fan_in == 1:  # copy each channel in a wide 1x1, and the rest is depthwise
-            copies = Tensor(emit(_copies(node.inputs[0], form, wider), build))
-            copies.fact = with_size(node.inputs[0].fact, 1, form.channels)
+            copies = build[emit(_copies(node.inputs[0], form, wider), build)]
             source = source._replace(tensor=copies, channels=form.channels)
             part = part._replace(wiring=Wiring.diagonal(form.channels))
         else:
             part = part.placed(wider, part.window)
         emit(replace(form, terms=(Term(source, part),)), build)
-        yield build.finish("widen-groups")
+        yield build.finish()
 
 
 def _wider(wiring: Wiring, block: int) -> Wiring | None:

@@ -1,26 +1,28 @@
 """Time the alternatives on the target, and keep those that make the whole model faster."""
 
-import copy
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ModelProto, helper, numpy_helper
+from onnx import ModelProto, helper
 
-from dbb_onnx.algebra.size import guess
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
+from dbb_onnx.explain.census import multiply_adds
+from dbb_onnx.explain.recorder import Recorder, chained
+from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.scope import ModelScope
-from dbb_onnx.graph.view import Graph, Rewrite
-from dbb_onnx.report.census import count_all, multiply_adds
-from dbb_onnx.report.changes import apply_and_record, record_removals, settle_replacements
-from dbb_onnx.report.record import Choice, Comparison, Counts, Report, Tuning, Verification
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.pipeline.driver import Driver
+from dbb_onnx.report.record import Choice, Comparison, Report, Tuning, Verification
 from dbb_onnx.report.wording import spelled_shapes
 from dbb_onnx.runtime import RunError
 from dbb_onnx.timing import Target, race
@@ -33,7 +35,6 @@ LEAST_STEP = 1.01  # of one alternative
 LEAST_ALONE = 1.1  # of a run timed alone, where its weights stay in cache as they will not in the model
 SURE_ALONE = 1.4  # below this, the whole model is timed without the run too
 BLOCKS = (8, 16)  # channels in a vector: AVX2 and AVX-512
-LEANS = {"merge more close calls": 4.0, "merge fewer close calls": -0.9}
 FIXED_SHAPES = "dbb_onnx.fixed_input_shapes"
 log = logging.getLogger("dbb_onnx")
 
@@ -44,7 +45,7 @@ class Candidate(NamedTuple):
 
 
 class Search:
-    """`remake` runs the passes again, with a lean in the cost model. Without `settings`, nothing is verified."""
+    """Without `settings`, nothing is verified."""
 
     def __init__(
         self,
@@ -53,9 +54,8 @@ class Search:
         may_fix: Collection[str],
         seconds: float,
         settings: Settings | None,
-        remake: Callable[[float, RegionCheck | None], Candidate],
     ) -> None:
-        self.scope, self.target, self.remake = scope, target, remake
+        self.scope, self.target = scope, target
         # A region that fails is an alternative less, and no fault in the output.
         self.check = RegionCheck(settings, Verification()) if settings else None
         self.may_fix = set(may_fix)  # the inputs whose size the user has named
@@ -68,6 +68,8 @@ class Search:
     ) -> Candidate:
         """`default` itself unless something is clearly faster and, where we verify, compares equal in full."""
         best = self._fastest(default)
+        if self.check and (failure := Verification(faults=self.check.verification.faults).failure()):
+            self.tuning.notes.append(f"an alternative was dropped. {failure.removesuffix('.')}")
         comparisons = compare(best) if best is not default else []
         if failure := Verification(comparisons).failure():
             self.tuning.notes.append(f"a faster model was dropped. {failure.removesuffix('.')}")
@@ -88,14 +90,8 @@ class Search:
             self.tuning.notes.append(f"the model could not be timed: {error}")
             return default
         self.best, self._best_runner = default, baseline
-        self._try(partial(self._leaning, default))
         self._try(self._winograd)
-        self._try(
-            partial(
-                self._blocked, "widen groups", lambda graph, block: self._checked(graph, widen_groups(graph, block))
-            )
-        )
-        # Padded channels span the graph, so only a comparison of whole models can check them.
+        self._try(partial(self._blocked, "widen groups", widen_groups))
         self._try(partial(self._blocked, "pad channels", pad_channels))
         if self.best is not default:
             log.info("Tuning: timing the result")
@@ -149,32 +145,18 @@ class Search:
             model.graph, ModelScope(model, self.scope.storage, self.scope.asked_to_keep, self.scope.input_shapes)
         )
 
-    def _rewritten(self, graph: Graph, rewrites: Sequence[Rewrite]) -> Candidate:
-        report = copy.deepcopy(self.best.report)
-        merged = list(report.changes)
-        apply_and_record(graph, rewrites, report)
-        graph.prune([rewrite.tensor for rewrite in rewrites])
-        record_removals(graph, report)
-        settle_replacements(report)
-        report.changes, report.after = merged, count_all(graph, Counts())
-        return Candidate(graph.to_model(), report)
+    def _rewritten(self, model: ModelProto, propose: Callable[[Graph], Iterable[Rewrite]]) -> Candidate | None:
+        """What tuning rewrites is in the report's replacements, and not among its changes."""
+        recorder, report = Recorder(), self.best.report
+        graph = Driver((), self.check, recorder).impose(partial(self._graph, model), propose)
+        if not recorder.report.changes:
+            return None
+        replacements = chained(report.replacements | recorder.report.replacements)
+        return Candidate(graph.to_model(), replace(report, after=recorder.report.after, replacements=replacements))
 
-    def _checked(self, graph: Graph, rewrites: Iterable[Rewrite]) -> Sequence[Rewrite]:
-        rewrites = list(rewrites)
-        return self.check(graph, rewrites) if self.check and rewrites else rewrites
-
-    def _leaning(self, default: Candidate) -> dict[str, Candidate]:
-        log.info("Tuning: looking for close calls")
-        remade = {name: self.remake(lean, self.check) for name, lean in LEANS.items() if self._has_time()}
-        return {name: each for name, each in remade.items() if each.report.after.convs != default.report.after.convs}
-
-    def _blocked(self, name: str, propose: Callable[[Graph, int], Iterable[Rewrite]]) -> dict[str, Candidate]:
-        candidates = {}
-        for block in BLOCKS:
-            graph = self._graph(self.best.model)
-            if rewrites := list(propose(graph, block)):
-                candidates[f"{name} to blocks of {block}"] = self._rewritten(graph, rewrites)
-        return candidates
+    def _blocked(self, name: str, propose: Callable[..., Iterable[Rewrite]]) -> dict[str, Candidate]:
+        found = {block: self._rewritten(self.best.model, partial(propose, block=block)) for block in BLOCKS}
+        return {f"{name} to blocks of {block}": candidate for block, candidate in found.items() if candidate}
 
     def _winograd(self) -> dict[str, Candidate]:
         model = _with_fixed_sizes(self.best.model, self.best.report.assumed_shapes)
@@ -196,25 +178,24 @@ class Search:
         ranked = sorted(winners, key=winners.__getitem__)
         doubtful = min(2, sum(speedup < SURE_ALONE for speedup, _ in winners.values()))
         for chosen in (ranked[dropped:] for dropped in range(doubtful + 1) if not dropped or self._has_time()):
-            graph = self._graph(model)
-            runs = [run for run in winograd.runs(graph) if _signature(run) in chosen]
-            if rewrites := self._checked(
-                graph, (winograd.rewrite(graph, run, winners[_signature(run)][1]) for run in runs)
-            ):
-                convs = sum(node.op == "Conv" for rewrite in rewrites for node in rewrite.replaced)
-                candidates[f"Winograd for {convs} Convs"] = self._rewritten(graph, rewrites)
+            variants = {key: winners[key][1] for key in chosen}
+            if candidate := self._rewritten(model, partial(_as_winograd, variants)):
+                convs = self.best.report.after.convs - candidate.report.after.convs
+                candidates[f"Winograd for {convs} Convs"] = candidate
         return candidates
 
     def _fastest_variant(self, graph: Graph, run: list[Node]) -> tuple[float, winograd.Variant]:
         log.info("Tuning: Winograd for %s", run[0].label)
         convs = [index for index, node in enumerate(run) if node.op == "Conv"]
         run = run[: convs[:4][-1] + 1]  # the rest are more of the same
-        variants, alone = winograd.variants(run), _alone(graph, run)
+        variants, alone = (
+            winograd.variants(run),
+            Excerpt.of(run, run[-1].outputs).standalone(self.scope.model.opset_import),
+        )
         models = [alone]
         for variant in variants:
-            own = Graph(alone.graph, ModelScope(alone, self.scope.storage))
-            own.apply([winograd.rewrite(own, own.nodes, variant)])
-            models.append(own.to_model())
+            read = partial(Graph, alone.graph, ModelScope(alone, self.scope.storage))
+            models.append(Driver(()).impose(read, partial(_as_winograd, {_signature(run): variant})).to_model())
         target = Target(self.target.provider, self.target.threads, {})
         speedups = self._speedups([target.runner(model, self.scope.storage) for model in models], self.seconds / 200)
         return max(zip(speedups, variants, strict=True))
@@ -224,20 +205,9 @@ def _signature(run: list[Node]) -> Hashable:
     return tuple((node.op, *(tensor.fact.shape for tensor in node.inputs)) for node in run)
 
 
-def _alone(graph: Graph, nodes: list[Node]) -> ModelProto:
-    """Some nodes as a model of their own."""
-    body = GraphProto(name="alone", node=[node.proto for node in nodes])
-    for tensor in dict.fromkeys(
-        tensor for node in nodes for tensor in node.inputs if tensor.name and tensor.producer not in nodes
-    ):
-        if tensor.fact.constant:
-            body.initializer.append(numpy_helper.from_array(tensor.value(), tensor.name))
-        else:
-            body.input.append(
-                helper.make_tensor_value_info(tensor.name, tensor.fact.dtype, list(map(guess, tensor.fact.dims)))
-            )
-    body.output.append(helper.make_empty_tensor_value_info(nodes[-1].outputs[0].name))
-    return ModelProto(ir_version=8, graph=body, opset_import=[helper.make_opsetid("", graph.scope.opset)])
+def _as_winograd(variants: dict[Hashable, winograd.Variant], graph: Graph) -> list[Rewrite]:
+    runs = [run for run in winograd.runs(graph) if _signature(run) in variants]
+    return [winograd.rewrite(graph, run, variants[_signature(run)]) for run in runs]
 
 
 def _with_fixed_sizes(model: ModelProto, shapes: dict[str, list[int]]) -> ModelProto:

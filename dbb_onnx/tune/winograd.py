@@ -12,8 +12,9 @@ from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.algebra.window import Axis
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.view import Graph, Rewrite
-from dbb_onnx.passes.kernels import filter_form
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.tune.winograd_math import Rows, transformed, transforms
 
 NARROWEST = 16  # channels; below that the transforms cost more than they save
@@ -84,7 +85,6 @@ class _Writer:
         self.strips = [slice(*pair) for pair in pairwise(edges.tolist())]
         self.tiled = self.plain.tiled(variant.tile, self.strips)
         self.matrices: dict[Tensor, tuple[str, Rows]] = {}
-        self._shared: dict[tuple[tuple[int, ...], bytes], str] = {}
 
     def write(self, run: list[Node]) -> Rewrite:
         build = self.build
@@ -96,9 +96,7 @@ class _Writer:
                 name = build.repeat([node], node.inputs[0], names[node.inputs[0].name], names)
             self.matrices[node.outputs[0]] = name, self.tiled
         build.node("Transpose", self._gather(name, self.tiled.pixels), perm=[0, 3, 1, 2])
-        return build.finish(
-            "winograd", channel_axis=None
-        )  # after a ReLU, a channel's range says little of its rounding
+        return build.finish(channel_axis=None)  # after a ReLU, a channel's range says little of its rounding
 
     def _conv(self, node: Node) -> str:
         build, tile, form = self.build, self.variant.tile, filter_form(node)
@@ -166,8 +164,4 @@ class _Writer:
         return self.build.node("Reshape", data, self._constant("shape", np.array(shape), np.int64))
 
     def _constant(self, role: str, array: Array, dtype: type) -> str:
-        array = array.astype(dtype)
-        key = (array.shape, array.dtype.str.encode() + array.tobytes())
-        if key not in self._shared:
-            self._shared[key] = self.build.constant(role, array)
-        return self._shared[key]
+        return self.build.constant(role, array.astype(dtype))

@@ -1,17 +1,18 @@
 """Count what a graph holds."""
 
 from dbb_onnx.algebra.size import guess, volume
-from dbb_onnx.graph.builder import FILTER_OPS
+from dbb_onnx.explain.captions import kernel_size
 from dbb_onnx.graph.constants import is_random
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.operators import FILTER_OPS
 from dbb_onnx.graph.view import Graph
-from dbb_onnx.report.captions import kernel_size
 from dbb_onnx.report.record import Counts
 
 
-def count(graph: Graph, counts: Counts) -> None:
-    """Add this graph, without its subgraphs, to `counts`."""
+def count(graph: Graph, counts: Counts | None = None) -> Counts:
+    """A graph and its subgraphs."""
+    counts = counts or Counts()
     counts.nodes += len(graph.nodes)
     counts.operators.update(node.op for node in graph.nodes)
     counts.random.update(node.op for node in graph.nodes if is_random(node))
@@ -29,13 +30,9 @@ def count(graph: Graph, counts: Counts) -> None:
                 counts.convs += 1
                 counts.kernels.add(kernel_size(node))
     counts.parameters += sum(volume(tensor.fact.shape or ()) for tensor in stored if tensor.fact.dtype in REALS)
-
-
-def count_all(graph: Graph, counts: Counts) -> Counts:
-    count(graph, counts)
     for node in graph.nodes:
         for body in graph.bodies(node):
-            count_all(body, counts)
+            count(body, counts)
     return counts
 
 

@@ -6,50 +6,51 @@ make them free: 1x1 then average is nine times the work, until it is added into 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import product
 from math import inf
 from operator import itemgetter
 
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.form import BorderRefusal, Form
-from dbb_onnx.algebra.lowering import lower
+from dbb_onnx.algebra.form import BorderRefusal, Form, Move
+from dbb_onnx.algebra.lowering import check_weights, lower
 from dbb_onnx.algebra.size import volume
 from dbb_onnx.algebra.term import Kind
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.merge.ledger import Ledger, Option, Price, Recipe
-from dbb_onnx.merge.links import Links
-from dbb_onnx.passes.base import source_form
+from dbb_onnx.linear.graph import LinearGraph
+from dbb_onnx.linear.ledger import Ledger, Option, Price, Recipe
+from dbb_onnx.linear.op import source_form
 
 KEPT_OPTIONS = 5  # the cheapest, and as many again of those with the fewest sources
 MOST_TERMS = 9
 MOST_TAPS = 1 << 14
+SHORT_CHAIN = 12  # weights multiplied together, up to which an overflow is rare enough to be found by writing them
 INERTIA = 1.0  # added for each term written anew, so that a tie leaves the graph as it is
 
 
 class Planner:
     def __init__(
-        self,
-        links: Links,
-        enabled: Collection[str],
-        past_border: Callable[[Form], Form] | None = None,
-        lean: float = 0.0,
+        self, linear: LinearGraph, moves: Collection[Move], unbias: Callable[[Form], Form] | None = None
     ) -> None:
-        """`past_border` gives another form to try when a form's bias is in the way of its padding."""
-        self.links, self.enabled, self.past_border = links, frozenset(enabled), past_border
-        self.lean = lean
+        """`unbias` gives another form to try when a form's bias is in the way of its padding."""
+        self.linear, self.moves = linear, frozenset(moves)
+        self.unbias = unbias or (Form.unbiased if Move.BORDER_TERM in moves else None)
         self.options: dict[Tensor, list[Option]] = {}
-        self.ledger = Ledger({tensor: self._as_it_is(tensor) for tensor in links.links}, links.pinned)
-        self.forks = _forks(links)
+        self.ledger = Ledger({tensor: self._as_it_is(tensor) for tensor in linear.ops}, linear.pinned)
+        self.forks = _forks(linear)
 
     def plan(self) -> dict[Tensor, Option]:
         """The tensors to compute another way, producers first."""
-        for tensor in self.links.links:
+        for tensor in self.linear.ops:
             options = self._options(tensor)
-            if savings := [entry for entry in self._weighed(tensor, options) if entry[0].is_saving]:
-                self.ledger.switch(tensor, savings[0][1])
+            for change, option in self._weighed(tensor, options):
+                if change.is_saving and self._is_sound(tensor, option):
+                    self.ledger.switch(tensor, option)
+                    break
+                if change.is_saving and option.form.depth > SHORT_CHAIN:  # a longer chain would fail too
+                    options.remove(option)
             self.options[tensor] = [o for o in options if all(self.ledger.uses[source] for source in o.sources)]
         self._absorb_shared()
         return {
@@ -63,37 +64,44 @@ class Planner:
         while pending:
             option = pending.pop()
             if option.tensor and option.tensor.producer:
-                nodes |= dict.fromkeys(self.links.links[option.tensor].nodes or [option.tensor.producer])
+                nodes |= dict.fromkeys(self.linear.ops[option.tensor].nodes or [option.tensor.producer])
             pending += [part for part in option.parts if part not in seen]
             seen.update(option.parts)
         return list(nodes)
 
     def _as_it_is(self, tensor: Tensor) -> Recipe:
-        link = self.links.links[tensor]
-        sources = tuple(dict.fromkeys(link.inputs))
-        if link.sweeps is not None:
-            return Recipe(sources, Price(link.sweeps * cost.sweep(volume(tensor.fact.dims)), link.sweeps))
+        op = self.linear.ops[tensor]
+        sources = tuple(dict.fromkeys(op.inputs))
+        if not op.is_filter:
+            return Recipe(sources, Price(op.sweeps * cost.sweep(volume(tensor.fact.dims)), op.sweeps))
         try:
-            (term,) = link.apply(source_form(sources[0], self.links.input_layout(tensor), self.lean)).terms
+            (term,) = op.apply(source_form(sources[0], self.linear.input_layout(tensor))).terms
         except Refusal:
             return Recipe(sources, Price())
-        return Recipe(sources, Price(cost.term(term), nodes=1, filters=1))
+        return Recipe(
+            sources,
+            Price(cost.term(term), nodes=1, filters=1, weights=term.filter.size * (term.filter.kind > Kind.POOL)),
+        )
 
     def _options(self, tensor: Tensor) -> list[Option]:
-        first, *others = self.links.links[tensor].inputs
-        options = self._seen_by(tensor, first)
-        if not others:
-            return self._shortlist(tensor, [(option,) for option in options], is_last=True)
-        for done, operand in enumerate(others, 1):
-            pairs = product(options, self._seen_by(tensor, operand))
-            options = self._shortlist(tensor, pairs, is_last=done == len(others))
-        return options
+        operands = self.linear.ops[tensor].inputs
+        if len(operands) == 1:
+            return self._shortlist(tensor, [(option,) for option in self._seen_by(tensor, operands[0])], is_last=True)
+        return self._joined(tensor, operands, is_last=True)
+
+    def _joined(self, tensor: Tensor, operands: Sequence[Tensor], is_last: bool = False) -> list[Option]:
+        """Half by half, so that a Concat of thousands does not copy its growing weight thousands of times."""
+        if len(operands) == 1:
+            return self._seen_by(tensor, operands[0])
+        middle = (len(operands) + 1) // 2
+        pairs = product(self._joined(tensor, operands[:middle]), self._joined(tensor, operands[middle:]))
+        return self._shortlist(tensor, pairs, is_last)
 
     def _seen_by(self, reader: Tensor, tensor: Tensor) -> list[Option]:
         """A tensor itself, and the options through which its reader may look past it."""
-        layout = self.links.input_layout(reader)
-        options = [Option((tensor,), Price(), form=source_form(tensor, layout, self.lean))]
-        if tensor not in self.links.pinned:
+        layout = self.linear.input_layout(reader)
+        options = [Option((tensor,), Price(), form=source_form(tensor, layout))]
+        if tensor not in self.linear.pinned:
             options += [
                 option
                 for option in self.options.get(tensor, ())
@@ -102,7 +110,7 @@ class Planner:
         return options
 
     def _shortlist(self, tensor: Tensor, combinations: Iterable[tuple[Option, ...]], is_last: bool) -> list[Option]:
-        """Apply the tensor's link to each combination. Unless `is_last`, more of its inputs are still to come."""
+        """Apply the tensor's op to each combination. Unless `is_last`, more of its inputs are still to come."""
         by_sources: dict[frozenset[Tensor], Option] = {}
         for parts in combinations:
             if option := self._combine(tensor, parts, is_last):
@@ -123,48 +131,57 @@ class Planner:
     def _combine(self, tensor: Tensor, parts: tuple[Option, ...], is_last: bool) -> Option | None:
         try:
             form = self.apply(tensor, [part.form for part in parts])
-            for affine in self.links.links[tensor].afterwards if is_last else ():
+            for affine in self.linear.ops[tensor].afterwards if is_last else ():
                 form = affine.on(form)
         except Refusal as refusal:
-            if tensor.producer:
-                self.links.refusals.setdefault(tensor.producer, refusal)
+            self.linear.refuse(tensor, refusal)
             return None
         if len(form.terms) > MOST_TERMS or any(windows.taps(term.filter.window) > MOST_TAPS for term in form.terms):
             return None
-        passes = self.links.passes[tensor].union(*(part.passes for part in parts))
+        passes = self.linear.passes[tensor].union(*(part.passes for part in parts))
         sources = tuple(dict.fromkeys(term.source.tensor for term in form.terms))
         option = Option(sources, Price(inf), form=form, tensor=tensor, parts=parts, passes=passes)  # type: ignore[arg-type]
-        if form.transforms <= self.enabled and (step := lower(form)):
+        if form.moves <= self.moves and (step := lower(form)):
             written = 1 + sum(term.filter.kind > Kind.UNIT for term in form.terms)
-            option.price = Price(step.cost + INERTIA * written, step.nodes, step.filters)
+            option.price = Price(step.cost + INERTIA * written, step.nodes, step.filters, step.weights)
         return option
 
     def apply(self, tensor: Tensor, forms: list[Form]) -> Form:
-        apply = self.links.links[tensor].apply
+        apply = self.linear.ops[tensor].apply
         try:
             return apply(*forms)
         except BorderRefusal:
-            if self.past_border is None:
+            if self.unbias is None:
                 raise
-            return apply(*map(self.past_border, forms))
+            return apply(*map(self.unbias, forms))
 
     def _weighed(self, tensor: Tensor, options: list[Option]) -> list[tuple[Price, Option]]:
         """The options that can be written, each with the change that it would make, best first."""
         weighed = [(self.ledger.weigh(tensor, option), option) for option in options if option.price.cost < inf]
         return sorted(weighed, key=itemgetter(0))
 
+    def _is_sound(self, tensor: Tensor, option: Option) -> bool:
+        """Most options are chosen from shapes alone. These two kinds depend on their weights."""
+        try:
+            if option.form.drops_channels or option.form.depth > SHORT_CHAIN:
+                check_weights(option.form, tensor.fact.numpy_type)
+        except Refusal as refusal:
+            self.linear.refuse(tensor, refusal)
+            return False
+        return True
+
     def _absorb_shared(self) -> None:
         """A tensor with several readers goes only if all of them do without it, so they are weighed together."""
         ledger = self.ledger
         users: dict[Tensor, list[Tensor]] = defaultdict(list)
         for tensor in reversed(ledger.recipes):
-            if ledger.uses[tensor] > 1 and tensor not in self.links.pinned:
+            if ledger.uses[tensor] > 1 and tensor not in self.linear.pinned:
                 before, total = {}, Price()
                 for user in users[tensor]:
                     if not ledger.uses[user] or tensor not in ledger.recipes[user].sources:
                         continue
                     weighed = self._weighed(user, [o for o in self.options[user] if tensor not in o.sources])
-                    if not weighed:
+                    if not (weighed and self._is_sound(user, weighed[0][1])):
                         break
                     before[user] = ledger.recipes[user]
                     total = total.plus(ledger.switch(user, weighed[0][1]))
@@ -183,11 +200,11 @@ def _is_light(form: Form) -> bool:
     return len(form.terms) == 1 and form.terms[0].filter.kind <= Kind.SCALE
 
 
-def _forks(links: Links) -> set[Tensor]:
+def _forks(linear: LinearGraph) -> set[Tensor]:
     """The tensors whose readers do not all flow into one and the same result."""
     sinks: dict[Tensor, set[Tensor]] = defaultdict(set)
-    for tensor, link in reversed(links.links.items()):
-        own = sinks[tensor] if len(sinks[tensor]) == 1 and tensor not in links.pinned else {tensor}
-        for operand in link.inputs:
+    for tensor, op in reversed(linear.ops.items()):
+        own = sinks[tensor] if len(sinks[tensor]) == 1 and tensor not in linear.pinned else {tensor}
+        for operand in op.inputs:
             sinks[operand] |= own
     return {tensor for tensor, reached in sinks.items() if len(reached) > 1}

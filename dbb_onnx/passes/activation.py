@@ -1,20 +1,22 @@
 """A Conv and the activation after it. What acts on whole channels can be done before the activation instead."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.form import Form
-from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.constants import MALFORMED
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.view import Graph, Rewrite
-from dbb_onnx.merge.emit import emit
-from dbb_onnx.merge.fused import LARGEST_GATE, POINTWISE, scalar
-from dbb_onnx.passes.base import Rule
-from dbb_onnx.passes.kernels import filter_form
+from dbb_onnx.graph.operators import POINTWISE
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.linear.emit import emit
+from dbb_onnx.linear.filters import filter_form
+from dbb_onnx.linear.op import Rule
+from dbb_onnx.passes.base import Rewriter
+
+LARGEST_GATE = 12  # nodes; GELU through Tanh has nine
 
 
 class Activated(NamedTuple):
@@ -35,8 +37,8 @@ def activated(result: Tensor) -> Activated | None:
 
     def describe(tensor: Tensor, depth: int) -> Hashable:
         node = tensor.producer
-        if not tensor.name or scalar(tensor) is not None:
-            return scalar(tensor)
+        if not tensor.name or tensor.scalar is not None:
+            return tensor.scalar
         if node is None or node.op not in POINTWISE or tensor.fact.shape != result.fact.shape or depth > LARGEST_GATE:
             convs.add(node)
             return "x"
@@ -59,27 +61,33 @@ def activated(result: Tensor) -> Activated | None:
     return Activated(form, conv, list(nodes), function) if same else None
 
 
-def choose_channels_first(graph: Graph, rules: Mapping[str, Rule]) -> Iterator[Rewrite]:
+def choosing_channels_first(rules: Mapping[str, Rule]) -> dict[str, Rewriter]:
     """Where one of these rules picks or reorders the channels of an activation, do it in the Conv's weights."""
-    for node in graph.nodes:
-        needed = [tensor for tensor in node.outputs if tensor.is_needed] if node.op in rules else []
-        with suppress(Refusal, *MALFORMED):
-            if (
-                len(needed) != 1
-                or not (link := rules[node.op](node, needed[0]))
-                or not (found := activated(link.inputs[0]))
-            ):
-                continue
-            steps = link.nodes or [node]
-            if not all(step.outputs[0].only_reader for step in steps[:-1]):
-                continue
-            form = link.apply(found.form)
-            (old,), (new,) = found.form.terms, form.terms
-            if (
-                new.filter.window == old.filter.window
-                and new.filter.wiring.fan_in <= old.filter.wiring.fan_in
-                and cost.term(new) <= cost.term(old)
-            ):
-                build = Builder(graph, needed[0], [found.conv, *found.nodes, *steps])
-                found.emit(form, build)
-                yield build.finish(channel_axis=form.layout[1])
+    return {op: partial(_choose_first, rule) for op, rule in rules.items()}
+
+
+def _choose_first(rule: Rule, node: Node, graph: Graph) -> Rewrite | None:
+    needed = [tensor for tensor in node.outputs if tensor.is_needed]
+    steps = reshaped_transpose(node) or [node]
+    if len(needed) != 1 or not all(step.outputs[0].only_reader for step in steps[:-1]):
+        return None
+    found = activated(steps[0].inputs[0]) if needed[0].fact.shape else None
+    if not (found and (op := rule(node, needed[0]))):
+        return None
+    form = op.apply(found.form)
+    (old,), (new,) = found.form.terms, form.terms
+    if new.filter.window != old.filter.window or new.filter.wiring.fan_in > old.filter.wiring.fan_in:
+        return None
+    if cost.term(new) > cost.term(old):
+        return None
+    build = Builder(graph, needed[0], [found.conv, *found.nodes, *steps])
+    return build.finish(found.emit(form, build), channel_axis=form.layout[1])
+
+
+def reshaped_transpose(last: Node) -> list[Node]:
+    """The Reshape and Transpose that lead to this Reshape, and itself; or nothing."""
+    turn = last.inputs[0].producer if last.op == "Reshape" else None
+    split = turn.inputs[0].producer if turn and turn.op == "Transpose" and "perm" in turn.attributes else None
+    if turn and split and split.op == "Reshape" and not (turn.inputs[0].protected or last.inputs[0].protected):
+        return [split, turn, last]
+    return []

@@ -1,19 +1,19 @@
 """Why what is left of a graph was left. Worked out after a round that changed nothing."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import combinations
 
 from dbb_onnx.algebra import cost
-from dbb_onnx.algebra.form import SEQUENCE, BorderRefusal, Form
+from dbb_onnx.algebra.form import BorderRefusal, Form, Move
 from dbb_onnx.algebra.term import Kind, Term
-from dbb_onnx.graph.builder import FILTER_OPS
-from dbb_onnx.graph.facts import SMALL
+from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.operators import FILTER_OPS
 from dbb_onnx.graph.view import Graph
-from dbb_onnx.merge.ledger import Option
-from dbb_onnx.merge.planner import Planner
+from dbb_onnx.linear.ledger import Option
+from dbb_onnx.linear.planner import Planner
 from dbb_onnx.passes.conv_bn import AFFINE_OPS
 from dbb_onnx.report.record import NearMiss
 
@@ -22,10 +22,16 @@ LONGEST_BRANCH = 8
 Found = Iterator[tuple[Node | None, NearMiss]]
 
 
-def near_misses(graph: Graph, planner: Planner) -> list[NearMiss]:
+def near_misses(graph: Graph, planner: Planner, refusals: Mapping[Node, Refusal]) -> list[NearMiss]:
     """In the graph's order, one for a node at most."""
     found: dict[Node | None, NearMiss] = {}
-    for node, miss in (*_refused(planner), *_shared(planner), *_weighed(planner), *_not_linear(graph, planner)):
+    for node, miss in (
+        *_told(graph, refusals),
+        *_refused(planner),
+        *_shared(planner),
+        *_weighed(planner),
+        *_not_linear(graph, planner),
+    ):
         found.setdefault(node, miss)
     return [replace(found[node], node=node.label) for node in graph.nodes if node in found]
 
@@ -34,12 +40,17 @@ def _miss(reason: str, remedy: str = "", detail: str = "") -> NearMiss:
     return NearMiss("", reason, remedy, detail)
 
 
+def _told(graph: Graph, refusals: Mapping[Node, Refusal]) -> Found:
+    obstacles = {node: node.obstacle for node in graph.nodes if node.obstacle}
+    return ((node, _miss(why.reason, why.remedy)) for node, why in {**refusals, **obstacles}.items() if why.reason)
+
+
 def _what_if(
-    planner: Planner, pinned: set[Tensor], past_border: Callable[[Form], Form] | None = None
+    planner: Planner, pinned: set[Tensor], unbias: Callable[[Form], Form] | None = None
 ) -> dict[Tensor, tuple[Option, list[Node]]]:
-    links = copy.copy(planner.links)
-    links.pinned, links.refusals = pinned, {}
-    other = Planner(links, planner.enabled, past_border)
+    linear = copy.copy(planner.linear)
+    linear.pinned, linear.refusals = pinned, {}
+    other = Planner(linear, planner.moves, unbias)
     return {tensor: (option, other.nodes(option)) for tensor, option in other.plan().items()}
 
 
@@ -56,10 +67,10 @@ def _is_by_a_filter(node: Node) -> bool:
 
 def _refused(planner: Planner) -> Found:
     """A border gets its remedy only where mending it would merge something."""
-    refusals = planner.links.refusals
+    refusals = planner.linear.refusals
     borders = {node for node, why in refusals.items() if isinstance(why, BorderRefusal) and why.with_zeros}
-    merges = _what_if(planner, planner.links.pinned, lambda form: replace(form, biased=0)).values() if borders else ()
-    mendable = borders & {node for option, nodes in merges if SEQUENCE in option.form.transforms for node in nodes}
+    merges = _what_if(planner, planner.linear.pinned, lambda form: replace(form, biased=0)).values() if borders else ()
+    mendable = borders & {node for option, nodes in merges if Move.COMPOSE in option.form.moves for node in nodes}
     for node, why in refusals.items():
         if why.reason and (why.remedy or _is_by_a_filter(node)):
             yield node, _miss(why.reason, BORDER_REMEDY if node in mendable else why.remedy)
@@ -67,17 +78,14 @@ def _refused(planner: Planner) -> Found:
 
 def _shared(planner: Planner) -> Found:
     """Tensors that would merge away, if only linear nodes read them."""
-    links = planner.links.links
+    linear = planner.linear.ops
     shared = {
-        tensor
-        for link in links.values()
-        for tensor in link.inputs
-        if tensor in planner.links.pinned and tensor in links
+        tensor for op in linear.values() for tensor in op.inputs if tensor in planner.linear.pinned and tensor in linear
     }
-    merges = _what_if(planner, planner.links.pinned - shared) if shared else {}
+    merges = _what_if(planner, planner.linear.pinned - shared) if shared else {}
     for root, (_, nodes) in merges.items():
         for tensor in (tensor for node in nodes for tensor in node.outputs if tensor in shared and tensor is not root):
-            other = next((reader for reader in tensor.readers if reader.outputs[0] not in links), None)
+            other = next((reader for reader in tensor.readers if reader.outputs[0] not in linear), None)
             if tensor.protected or other is None:
                 yield tensor.producer, _miss("its result is an output, or is kept by name, so it has to stay")
             else:
@@ -93,11 +101,7 @@ def _weighed(planner: Planner) -> Found:
     for tensor, options in planner.options.items():
         for option in options:
             terms = option.form.terms
-            if (
-                len(option.parts) == 1
-                and planner.links.links[tensor].sweeps is None
-                and SEQUENCE in option.form.transforms
-            ):
+            if len(option.parts) == 1 and planner.linear.ops[tensor].is_filter and Move.COMPOSE in option.form.moves:
                 apart = planner.ledger.recipes[tensor].price.cost + sum(map(cost.term, option.parts[0].form.terms))
                 if (times := sum(map(cost.term, terms)) / apart) > 1:
                     yield tensor.producer, _dearer("it with the one before it", times)
@@ -129,10 +133,10 @@ def _apart(a: Term, b: Term) -> NearMiss:
 
 
 def _not_linear(graph: Graph, planner: Planner) -> Found:
-    links = planner.links
+    linear = planner.linear
     for node in graph.nodes:
         readers = [reader for tensor in node.outputs for reader in tensor.readers]
-        if node in links.fused and node.op in AFFINE_OPS and any(tensor.fact.constant for tensor in node.inputs):
+        if node in linear.fused and node.op in AFFINE_OPS and any(tensor.fact.constant for tensor in node.inputs):
             if any(reader.op in FILTER_OPS for reader in readers):
                 yield (
                     node,
@@ -143,22 +147,16 @@ def _not_linear(graph: Graph, planner: Planner) -> Found:
         elif node.op in AFFINE_OPS and (default := next((t for t in node.inputs if t.is_overridable), None)):
             refusal = default.not_constant()
             yield node, _miss(refusal.reason, refusal.remedy)
-        elif node.op == "QuantizeLinear" and node.inputs[0] in links.links:
+        elif node.op == "QuantizeLinear" and node.inputs[0] in linear.ops:
             yield node, _miss("it rounds the tensor, which is not linear", "merge before you quantize")
         elif node.op == "Pad" and any(reader.op == "MaxPool" for reader in readers):
             yield node, _miss("its values can win the maximum after it, which a MaxPool's own padding never does")
-        elif (
-            node.op in ("ConstantOfShape", "Tile", "Expand")
-            and node.outputs[0].fact.constant
-            and node.outputs[0].fact.elements > SMALL
-        ):
-            yield node, _miss("storing its result would make the file larger")
     for tensor, options in planner.options.items():
         for option in (option for option in options if len(option.parts) > 1):
             filtered = {term.source.tensor for term in option.form.terms if term.filter.kind > Kind.SCALE}
-            for source in (source for source in option.sources if source not in links.links and source.producer):
+            for source in (source for source in option.sources if source not in linear.ops and source.producer):
                 if (
-                    source.producer not in links.refusals
+                    source.producer not in linear.refusals
                     and source.producer
                     and not filtered.isdisjoint(_ancestors(source))
                 ):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.graph.nodes import Tensor
 
@@ -13,16 +14,20 @@ class Price(NamedTuple):
     cost: float = 0.0
     nodes: int = 0
     filters: int = 0  # Convs, pools and matrix products
+    weights: int = 0
 
     def plus(self, other: "Price", sign: int = 1) -> "Price":
         return Price(
-            self.cost + sign * other.cost, self.nodes + sign * other.nodes, self.filters + sign * other.filters
+            self.cost + sign * other.cost,
+            self.nodes + sign * other.nodes,
+            self.filters + sign * other.filters,
+            self.weights + sign * other.weights,
         )
 
     @property
     def is_saving(self) -> bool:
         """Of a change. Many small operators can look cheaper than one large one, and seldom are."""
-        return self.cost < 0 and self.nodes <= 0 and self.filters <= 0
+        return self.cost + 4 * cost.BYTE * max(0, self.weights) < 0 and self.nodes <= 0 and self.filters <= 0
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +40,7 @@ class Recipe:
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Option(Recipe):
-    """A recipe with its form. It stands for the link of `tensor` applied to `parts`; a source has neither."""
+    """A recipe with its form. It stands for the op of `tensor` applied to `parts`; a source has neither."""
 
     form: Form
     tensor: Tensor | None = None
@@ -66,7 +71,8 @@ class Ledger:
         while pending:
             source = pending.pop()
             self.uses[source] += step
-            if self.uses[source] == (step > 0) and source in self.recipes:
+            became_live, became_dead = step > 0 and self.uses[source] == 1, self.uses[source] == 0
+            if (became_live or became_dead) and source in self.recipes:
                 total = total.plus(self.recipes[source].price)
                 pending += self.recipes[source].sources
         return total

@@ -1,4 +1,4 @@
-"""Find out whether a run of nodes makes a ring, by running it on a tensor of distinct markers."""
+"""Find out whether some nodes make a ring, by running them on a tensor of distinct markers."""
 
 from collections.abc import Iterator
 from math import prod
@@ -10,7 +10,7 @@ from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Array, force
 from dbb_onnx.algebra.size import Shape, Size, guess, volume
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.constants import MALFORMED
+from dbb_onnx.graph.constants import MISFITS
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.numpy_ops import END, NUMPY_OPS, slices
@@ -31,7 +31,7 @@ class Ring(NamedTuple):
     fill: Array
 
 
-class Run:
+class Tracer:
     """The nodes that compute `end` from `start`, from constants and from the sizes of `start`."""
 
     def __init__(self, start: Tensor, end: Tensor) -> None:
@@ -49,7 +49,7 @@ class Run:
                 seen.add(tensor)
                 if self._is_leaf(tensor):
                     leaves.append(tensor)
-                elif node is None or node.op not in (MOVERS if tensor.is_data else HELPERS):
+                elif node is None or node.obstacle or node.op not in (MOVERS if tensor.is_data else HELPERS):
                     raise Refusal("its positions are not a fixed distance from an edge")
                 else:
                     stack += [(tensor, True), *((operand, False) for operand in node.operands)]
@@ -69,7 +69,7 @@ class Run:
         return all(dim.split()[0] in self.bases for dim in tensor.fact.sizes.flat if isinstance(dim, Size))
 
     def ring(self) -> Ring:
-        """The ring that the run makes at every size at which it runs."""
+        """The ring that the nodes make at every size at which they run."""
         found = [self._trace(sizes) for sizes in self._samples()]
         if not all(found):  # sizes were baked in at export, so try the size that we were told or think likely
             likely = {base: guess(base) for base in self.bases}
@@ -87,7 +87,7 @@ class Run:
         return rings[0]
 
     def _samples(self) -> Iterator[dict[Size, int]]:
-        """Every size up to where the bounds stop meeting, then each axis far beyond them all."""
+        """Try each size at which slices from opposite edges can overlap, then a large one on each axis."""
         if not self.bases:
             yield {}
             return
@@ -104,7 +104,7 @@ class Run:
             }
 
     def _bounds(self) -> list[int]:
-        """The integers at which the run could change its ways as a size grows. Any other misfit is an error."""
+        """The integers at which the nodes could change their ways as a size grows. Any other misfit is an error."""
         decisive: dict[Tensor, None] = {}
         for node in reversed(self.nodes):
             if node.op == "Mul" and (node.outputs[0].fact.dtype not in REALS or node.outputs[0] in decisive):
@@ -132,7 +132,7 @@ class Run:
         return all(isinstance(dims[axis], int) for axis in slices(len(dims), *node.parameters(), **node.attributes))
 
     def _trace(self, sizes: dict[Size, int]) -> Ring | None:
-        """None if the run fails at these sizes, as it would in a runtime."""
+        """None if the nodes fail at these sizes, as they would in a runtime."""
 
         def resolve(dims: Shape) -> list[int]:
             return [sizes[dim.split()[0]] + dim.split()[1] if isinstance(dim, Size) else dim for dim in dims]
@@ -153,7 +153,7 @@ class Run:
                         values.pop(tensor, None)
         except ValueError:
             return None
-        except (*MALFORMED, MemoryError) as error:
+        except (*MISFITS, MemoryError) as error:
             raise Refusal("its positions are not a fixed distance from an edge") from error
         return _ring_round(markers, values[self.end])
 

@@ -10,9 +10,9 @@ from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.lazy import force
 from dbb_onnx.algebra.term import Kind, Term
 from dbb_onnx.errors import Refusal
-from dbb_onnx.merge.ledger import Option
-from dbb_onnx.merge.planner import Planner
-from dbb_onnx.report.captions import caption
+from dbb_onnx.explain.captions import caption
+from dbb_onnx.linear.ledger import Option
+from dbb_onnx.linear.planner import Planner
 from dbb_onnx.report.record import Anatomy, Branch
 
 MOST_BRANCHES, MOST_STEPS, MOST_TAPS = 16, 12, 1024
@@ -49,11 +49,11 @@ def anatomy(planner: Planner, root: Option) -> Anatomy:
 
 
 def _extend(planner: Planner, option: Option, parts: list[_Paths]) -> _Paths:
-    """The algebra is linear, so applying a link to one path's terms alone gives that path's share."""
+    """The algebra is linear, so applying an op to one path's terms alone gives that path's share."""
     whole = _Paths([_Path((), option.form.terms)])
     if option.tensor is None or option.tensor.producer is None:
         return whole
-    link, node = planner.links.links[option.tensor], option.tensor.producer
+    op, node = planner.linear.ops[option.tensor], option.tensor.producer
     if sum(len(part.paths) for part in parts) > MOST_BRANCHES:
         parts = [_Paths([_Path(("many branches",), part.form.terms)]) for part in option.parts]
     paths = []
@@ -69,7 +69,7 @@ def _extend(planner: Planner, option: Option, parts: list[_Paths]) -> _Paths:
         return whole
     if len(parts) > 1:
         return _Paths(paths, node.op)
-    step = ("Ring",) if "ring" in planner.links.passes[option.tensor] else (caption(node),) if link.sweeps != 0 else ()
+    step = ("Ring",) if "ring" in planner.linear.passes[option.tensor] else (caption(node),) if op.sweeps else ()
     if parts[0].join:
         return _Paths(paths, parts[0].join, _shortened(parts[0].after + step))
     return _Paths([path._replace(steps=_shortened(path.steps + step)) for path in paths])

@@ -22,9 +22,9 @@ _WEIGHTED = ("scale", "conv", "matmul", "border")
 def emit(form: Form, build: Builder) -> str:
     """Returns the name of the result."""
     root = lower(form)
-    assert root is not None
-    name = _Emitter(form, root, build).step(root)
-    return build.node("Identity", name) if root.operation == "source" else name
+    if root is None:
+        raise Refusal("no Conv can stand for it")
+    return _Emitter(form, root, build).step(root)
 
 
 class _Emitter:
@@ -148,7 +148,7 @@ def _attributes(window: Window) -> dict[str, Any]:
     }
     if window[0].mode.startswith("SAME"):
         return attributes | {"auto_pad": window[0].mode}
-    before, after = zip(*(axis.pads for axis in window), strict=True)
-    if min(after) < 0:  # only a transposed window gets here with a negative pad
-        attributes["output_padding"] = [max(0, -amount) for amount in after]
-    return attributes | {"pads": [*before, *(max(0, amount) for amount in after)]}
+    grown = [axis.output_padding if axis.mode == "transposed" else 0 for axis in window]
+    after = [axis.pads[1] + more for axis, more in zip(window, grown, strict=True)]
+    pads = [*(axis.pads[0] for axis in window), *after]
+    return attributes | {"pads": pads, "output_padding": grown if any(grown) else None}

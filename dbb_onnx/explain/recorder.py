@@ -1,0 +1,100 @@
+"""Write down what the driver does."""
+
+from collections.abc import Mapping, Sequence
+
+from dbb_onnx.algebra.size import guess, is_static
+from dbb_onnx.errors import Refusal
+from dbb_onnx.explain.anatomy import anatomy
+from dbb_onnx.explain.captions import caption
+from dbb_onnx.explain.census import count, multiply_adds
+from dbb_onnx.explain.dense_blocks import dense_blocks
+from dbb_onnx.explain.near_misses import near_misses
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.operators import FILTER_OPS
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.linear.ledger import Option
+from dbb_onnx.linear.planner import Planner
+from dbb_onnx.report.record import Anatomy, Change, NearMiss, Report
+
+TRANSFORMS = {
+    "conv-bn": "I",
+    "branch-add": "II",
+    "sequence": "III",
+    "depth-concat": "IV",
+    "average-pool": "V",
+    "multi-scale": "VI",
+}
+
+
+class Recorder:
+    """`explain` adds what takes longer: the anatomy of each block, and dense blocks."""
+
+    def __init__(self, explain: bool = False) -> None:
+        self.explain, self.report = explain, Report()
+        self._anatomies: dict[Rewrite, Anatomy] = {}
+        self._added: set[str] = set()
+        self._misses: dict[str, list[NearMiss]] = {}  # for each graph
+
+    def start(self, graph: Graph) -> None:
+        model, path = graph.scope.model, graph.scope.storage.model
+        self.report, self._misses = Report(path.name if path else model.graph.name or "model", before=count(graph)), {}
+        for value in model.graph.input:
+            if not is_static(shape := graph.tensors[value.name].fact.shape or ()):
+                self.report.assumed_shapes[value.name] = [guess(dim) for dim in shape]
+        if self.explain:
+            self.report.dense_blocks = dense_blocks(graph)
+
+    def planned(self, rewrite: Rewrite, planner: Planner, option: Option) -> None:
+        if self.explain:
+            self._anatomies[rewrite] = anatomy(planner, option)
+
+    def applied(self, rewrite: Rewrite, removed: Sequence[Node]) -> None:
+        added = tuple(node.label for node in rewrite.nodes)
+        self._added.update(added)
+        self.report.replacements |= {node.label: added for node in removed if node.label not in added}
+        if rewrite.tidies or all(node.op == "Identity" for node in rewrite.nodes):
+            self.report.tidied.update(rewrite.passes if rewrite.tidies else ["remove-identity"])
+            return
+        change = Change(
+            name=rewrite.name or rewrite.tensor.name,
+            tensor=rewrite.tensor.name,
+            is_block=any(number(rewrite.replaced) > number(rewrite.nodes) for number in (_joins, _filters)),
+            passes=tuple(sorted(rewrite.passes)),
+            transforms=tuple(numeral for name, numeral in TRANSFORMS.items() if name in rewrite.passes),
+            before=tuple(map(caption, rewrite.replaced)),
+            after=tuple(map(caption, rewrite.nodes)),
+            added=added,
+            multiply_adds_saved=sum(map(multiply_adds, removed)) - sum(map(multiply_adds, rewrite.nodes)),
+            anatomy=self._anatomies.pop(rewrite, None),
+        )
+        self.report.changes.append(change)
+
+    def settled(self, graph: Graph, planner: Planner, refusals: Mapping[Node, Refusal]) -> None:
+        self._misses[graph.place] = near_misses(graph, planner, refusals)
+        for node in graph.removed:  # what only a subgraph had needed
+            if node.label not in self._added:
+                self.report.replacements.setdefault(node.label, ())
+
+    def finish(self, graph: Graph) -> None:
+        self.report.after = count(graph)
+        self.report.near_misses = [miss for misses in self._misses.values() for miss in misses]
+        self.report.replacements = chained(self.report.replacements)
+
+
+def _joins(nodes: Sequence[Node]) -> int:
+    joins = [node for node in nodes if node.op in ("Add", "Sub", "Sum", "Mean", "Concat")]
+    return sum(max(0, sum(tensor.is_data for tensor in node.inputs) - 1) for node in joins)
+
+
+def _filters(nodes: Sequence[Node]) -> int:
+    return sum(node.op in FILTER_OPS for node in nodes)
+
+
+def chained(replacements: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    """A replacement may have been replaced in turn. Leave the input's nodes, each with the output's."""
+    final: dict[str, tuple[str, ...]] = {}
+    for name, added in reversed(replacements.items()):
+        final[name] = tuple(dict.fromkeys(last for each in added for last in final.get(each, (each,))))
+    ours = {name for added in set(replacements.values()) for name in added}
+    return {name: final[name] for name in replacements if name not in ours}

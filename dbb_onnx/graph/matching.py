@@ -1,0 +1,112 @@
+"""Patterns of nodes, written as formulas: `match(Op("Clip", x + offset, 0, top) / top, tensor)`.
+
+The order of a sum or product is free, and a product with a number also matches a quotient by its reciprocal.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from dbb_onnx.algebra.kernel import epsilon
+from dbb_onnx.graph.facts import REALS
+from dbb_onnx.graph.nodes import Node, Tensor
+
+Operand: TypeAlias = Tensor | float
+Match: TypeAlias = "dict[Pattern, Any]"  # the tensor, number or node that each part stands for
+
+
+class Pattern:
+    """By itself: any tensor that depends on the data, and the same one wherever it occurs."""
+
+    def matches(self, operand: Operand, found: Match, slack: float) -> Iterator[Match]:
+        if isinstance(operand, Tensor) and operand.is_data and found.get(self, operand) is operand:
+            yield found | {self: operand}
+
+    def __add__(self, other: "Pattern | float") -> "Pattern":
+        return Op("Add", self, other)
+
+    def __mul__(self, other: "Pattern | float") -> "Pattern":
+        return Op("Mul", self, other)
+
+    def __truediv__(self, other: "Pattern | float") -> "Pattern":
+        return Op("Div", self, other)
+
+    def __or__(self, other: "Pattern") -> "Pattern":
+        return _Either(self, other)
+
+
+class Constant(Pattern):
+    def matches(self, operand: Operand, found: Match, slack: float) -> Iterator[Match]:
+        if not isinstance(operand, Tensor) or not operand.is_data:
+            yield found | {self: operand}
+
+
+@dataclass(eq=False)
+class Number(Pattern):
+    """A scalar that adds no axis. It is the same wherever it occurs, up to the rounding of the tensor's type."""
+
+    value: float | None = None
+
+    def matches(self, operand: Operand, found: Match, slack: float) -> Iterator[Match]:
+        wanted = found.get(self, self.value)
+        if not isinstance(operand, Tensor) and (wanted is None or math.isclose(operand, wanted, rel_tol=slack)):
+            yield {self: operand} | found
+
+
+class Op(Pattern):
+    def __init__(self, op: str, *operands: Pattern | float) -> None:
+        self.op, self.operands = op, [each if isinstance(each, Pattern) else Number(each) for each in operands]
+
+    def matches(self, operand: Operand, found: Match, slack: float) -> Iterator[Match]:
+        node = operand.producer if isinstance(operand, Tensor) else None
+        for operands in _spellings(node, self.op) if node and not node.obstacle else ():
+            matches = [found] if len(operands) == len(self.operands) else []
+            for pattern, each in zip(self.operands, operands, strict=False):
+                matches = [more for so_far in matches for more in pattern.matches(each, so_far, slack)]
+            yield from (each | {self: node} for each in matches)
+
+
+@dataclass(eq=False)
+class _Either(Pattern):
+    first: Pattern
+    second: Pattern
+
+    def matches(self, operand: Operand, found: Match, slack: float) -> Iterator[Match]:
+        yield from self.first.matches(operand, found, slack)
+        yield from self.second.matches(operand, found, slack)
+
+
+def product(a: Pattern, b: Pattern, factor: float) -> Pattern:
+    """In any grouping."""
+    return (a * b) * factor | (a * factor) * b | a * (b * factor)
+
+
+def match(pattern: Pattern, tensor: Tensor) -> "Match | None":
+    slack = max(3e-6, epsilon(tensor.fact.numpy_type)) if tensor.fact.dtype in REALS else 0.0
+    return next(pattern.matches(tensor, {}, slack), None)
+
+
+def matched_nodes(found: Match) -> list[Node]:
+    """Producers first."""
+    return list(dict.fromkeys(each for each in found.values() if isinstance(each, Node)))
+
+
+def _spellings(node: Node, op: str) -> Iterator[list[Operand]]:
+    """The ways in which a node can be read as this operator."""
+    if node.op != op and not (node.op in ("Mul", "Div", "Reciprocal") and op in ("Mul", "Div")):
+        return
+    ranks = [1 if tensor.fact.shape is None else len(tensor.fact.shape) for tensor in node.operands if tensor.is_data]
+    operands: list[Operand] = [
+        tensor if tensor.scalar is None or len(tensor.fact.dims) > max(ranks, default=0) else tensor.scalar
+        for tensor in node.operands
+    ]
+    if node.op == "Clip":  # its bounds were once attributes
+        operands += [node.attributes[name] for name in ("min", "max") if name in node.attributes]
+    own = "Div" if node.op == "Reciprocal" else node.op
+    operands = [1.0, *operands] if node.op == "Reciprocal" else operands
+    for order in (operands, operands[::-1]) if own in ("Add", "Mul") else (operands,):
+        if own == op:
+            yield order
+        elif not isinstance(order[1], Tensor) and order[1]:
+            yield from ([order[0], 1 / order[1]], *([[1 / order[1], order[0]]] if op == "Mul" else ()))

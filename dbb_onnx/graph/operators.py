@@ -1,0 +1,60 @@
+"""Families of operators, and which nodes a rule may trust to mean what it takes them to mean."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from onnx import NodeProto, TensorProto, defs
+
+from dbb_onnx.errors import Refusal
+
+# Raise this only after reading what changed in each operator that a rule or a shape depends on.
+CHECKED_OPSET = 28
+
+FILTER_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+POINTWISE = frozenset(
+    {
+        *("Add", "Sub", "Mul", "Div", "Pow", "Cast", "Clip", "Erf", "Tanh", "Softplus", "Sigmoid", "HardSigmoid"),
+        *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "HardSwish", "Swish"),
+        *("Softsign", "ThresholdedRelu", "Abs", "Exp", "Max", "Min"),
+    }
+)
+
+
+@cache
+def schema(op: str, opset: int) -> defs.OpSchema | None:
+    return defs.get_schema(op, opset) if defs.has(op, opset) else None
+
+
+def obstacle(node: NodeProto, opset: int) -> Refusal | None:
+    """Why no rule may touch this node of the standard domain, if none may."""
+    return _obstacle(node.op_type, opset, *[(attribute.name, attribute.type) for attribute in node.attribute])
+
+
+@cache
+def _obstacle(op: str, opset: int, *attributes: tuple[str, int]) -> Refusal | None:
+    found = schema(op, opset) if isinstance(op, str) else None
+    if opset > CHECKED_OPSET and (
+        not found or found.since_version > CHECKED_OPSET or opset > defs.onnx_opset_version()
+    ):
+        return Refusal(
+            f"{op} at opset {opset} is newer than the rules were checked against",
+            f"export at opset {CHECKED_OPSET} or lower",
+        )
+    if found is None:
+        return Refusal(f"opset {opset} has no {op}")
+    allowed = {(name, int(attribute.type)) for name, attribute in found.attributes.items()}
+    required = {name for name, attribute in found.attributes.items() if attribute.required}
+    if not (allowed >= set(attributes) and required <= dict(attributes).keys()):
+        return Refusal(f"its attributes are not those of {op} at opset {opset}")
+    return None
+
+
+@cache
+def check_types(op: str, opset: int, types: Sequence[int]) -> None:
+    """Refuse operands that an operator does not take. A type of zero is unknown."""
+    found = schema(op, opset)
+    assert found is not None
+    for index, dtype in enumerate(types):
+        name = TensorProto.DataType.Name(dtype).lower()
+        if dtype and f"tensor({name})" not in found.inputs[min(index, len(found.inputs) - 1)].types:
+            raise Refusal(f"it would become a {op}, which takes no {name} at opset {opset}")

@@ -1,0 +1,224 @@
+"""The driver. It alone applies rewrites, has them checked and recorded, and decides that a graph has settled."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+from onnx import NodeProto
+
+from dbb_onnx.checks.regions import RegionCheck
+from dbb_onnx.errors import Refusal
+from dbb_onnx.explain.recorder import Recorder
+from dbb_onnx.graph import operators
+from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.linear.emit import emit
+from dbb_onnx.linear.graph import LinearGraph
+from dbb_onnx.linear.planner import Planner
+from dbb_onnx.passes.base import ANY_NODE, INITIALIZER, Pass, Rewriter
+from dbb_onnx.pipeline.measure import Effect, affordable, groups
+
+MOST_USER_ROUNDS = 50  # users' rewrites need not lower the measure, so they could go on for ever
+LARGER = Refusal("folding it would make the file larger, and no faster")
+Rewriters = dict[str, list[tuple[Pass, Rewriter]]]
+log = logging.getLogger("dbb_onnx")
+
+
+class Driver:
+    def __init__(
+        self, passes: Sequence[Pass], check: RegionCheck | None = None, recorder: Recorder | None = None
+    ) -> None:
+        self.check, self.recorder = check, recorder
+        self._moves = {each.move: each.name for each in passes if each.move}
+        self._rules = defaultdict(list)
+        for each in passes:
+            for op, rule in each.rules.items():
+                self._rules[op].append((each.name, rule))
+        self._folds, self._tidies = (
+            _by_operator(each for each in passes if each.tidies is flag) for flag in (False, True)
+        )
+        self._wrong: dict[str, set[str]] = defaultdict(set)  # tensors whose rewrite failed its check, for each graph
+        self._user_rounds: Counter[str] = Counter()
+        self._refusals: dict[Node, Refusal] = {}
+        self._applied = 0
+
+    def run(self, read: Callable[[], Graph], rewrite: Callable[[Graph], object] | None = None) -> Graph:
+        """Regions are checked in batches, after the fact. If one was wrong, the work starts again without it."""
+        while True:
+            self._user_rounds.clear()
+            with np.errstate(all="ignore"):  # whatever is not finite is refused where it would be stored
+                graph = read()
+                if self.recorder:
+                    self.recorder.start(graph)
+                (rewrite or self._settle)(graph)
+                wrong = self.check.finish() if self.check else []
+            for place, name in wrong:
+                self._wrong[place].add(name)
+            if not wrong:
+                break
+        if self.recorder:
+            self.recorder.finish(graph)
+        return graph
+
+    def impose(self, read: Callable[[], Graph], propose: Callable[[Graph], Iterable[Rewrite]]) -> Graph:
+        """For rewrites that are judged by a clock, and not by the measure."""
+
+        def apply(graph: Graph) -> None:
+            self._apply(graph, [rewrite for rewrite in propose(graph) if self._is_allowed(graph, rewrite)])
+
+        return self.run(read, apply)
+
+    def _settle(self, graph: Graph) -> bool:
+        """Whether anything changed. A graph and its subgraphs take turns, as each can tell the other more."""
+        before = self._applied
+        graph.rewrite_bodies(self._settle)
+        while self._rounds(graph) and graph.rewrite_bodies(self._settle):
+            pass
+        return self._applied > before
+
+    def _rounds(self, graph: Graph) -> bool:
+        """Ends only when a start with nothing frozen has changed nothing, so a second run changes nothing either."""
+        frozen: dict[str, tuple[Node, Refusal]] = {}  # tensors whose planned merge was refused
+        start, is_outdated = self._applied, False
+        while True:
+            log.info("Rewriting %s nodes", f"{len(graph.nodes):,}")
+            applied, frozen_before, self._refusals = self._applied, len(frozen), {}
+            self._sweep(graph, self._folds)
+            planner = self._merge(graph, frozen)
+            self._sweep(graph, self._tidies)
+            if self._applied > applied:
+                is_outdated = bool(frozen)
+                graph.infer_all()  # sizes that looked unrelated may now be seen to be equal
+            elif len(frozen) == frozen_before:
+                if not is_outdated:
+                    break
+                frozen, is_outdated = {}, False
+        if self.recorder:
+            self.recorder.settled(graph, planner, dict(frozen.values()) | self._refusals)
+        return self._applied > start
+
+    def _sweep(self, graph: Graph, rewriters: Rewriters) -> None:
+        """Offer each node to the passes. Rewrites that add bytes wait for a quiet sweep, and are judged together."""
+        applied, growing, user_acted = self._applied, [], False
+        with_users = self._user_rounds[graph.place] < MOST_USER_ROUNDS
+        pending = [*reversed(graph.nodes), *(_initializers(graph) if INITIALIZER in rewriters else ())]
+        while pending:
+            node = pending.pop()
+            if not (node.is_attached or (node.op == INITIALIZER and node.outputs[0].name in graph.tensors)):
+                continue
+            for by, rewrite in self._proposals(graph, node, rewriters.get(node.op, rewriters[ANY_NODE])):
+                if by.is_users:
+                    if not with_users:
+                        continue
+                    user_acted = True
+                elif not (effect := Effect(graph, [rewrite])).is_progress:
+                    continue
+                elif effect.grows_for_nothing:
+                    growing.append(rewrite)
+                    break
+                self._apply(graph, [rewrite])
+                pending += () if user_acted else reversed(rewrite.nodes)
+                break
+        if self._applied == applied:
+            for rewrite, refusal in self._admit(graph, list({each.tensor: each for each in growing}.values())):
+                self._refusals.setdefault(rewrite.replaced[-1], refusal)
+        self._user_rounds[graph.place] += user_acted
+        if user_acted and self._user_rounds[graph.place] == MOST_USER_ROUNDS:
+            log.warning("Your rewrites still changed the graph after %d rounds, and were stopped.", MOST_USER_ROUNDS)
+
+    def _proposals(
+        self, graph: Graph, node: Node, rewriters: Iterable[tuple[Pass, Rewriter]]
+    ) -> Iterator[tuple[Pass, Rewrite]]:
+        for by, rewriter in rewriters:
+            if (by.tidies and node.in_call) or (node.obstacle and not by.is_users):
+                continue
+            try:
+                rewrite = rewriter(node, graph)
+            except Refusal as refusal:
+                self._refusals.setdefault(node, refusal)
+                continue
+            except Exception as error:
+                error.add_note(f"Raised by the rewrite '{by.name}' at node '{node.label}'.")
+                raise
+            if rewrite and self._is_allowed(graph, rewrite, by.is_users):
+                rewrite.passes, rewrite.tidies = frozenset([by.name]), by.tidies
+                yield by, rewrite
+
+    def _merge(self, graph: Graph, frozen: dict[str, tuple[Node, Refusal]]) -> Planner:
+        planner = Planner(LinearGraph(graph, self._rules, {*frozen, *self._wrong[graph.place]}), self._moves)
+        order = {node: index for index, node in enumerate(graph.nodes)}
+        rewrites = []
+        for tensor, option in planner.plan().items():
+            build = Builder(graph, tensor, sorted(planner.nodes(option), key=order.__getitem__))
+            try:
+                rewrite = build.finish(emit(option.form, build), channel_axis=option.form.layout[1])
+                _check_operators(rewrite, build.opset)
+            except Refusal as refusal:
+                frozen[tensor.name] = build.replaced[-1], refusal
+                continue
+            rewrite.passes = option.passes.union(self._moves[move] for move in option.form.moves)
+            if self.recorder:
+                self.recorder.planned(rewrite, planner, option)
+            rewrites.append(rewrite)
+        for rewrite, refusal in self._admit(graph, rewrites):
+            frozen[rewrite.tensor.name] = rewrite.replaced[-1], refusal
+        return planner
+
+    def _is_allowed(self, graph: Graph, rewrite: Rewrite, is_users: bool = False) -> bool:
+        try:
+            if not is_users:
+                _check_operators(rewrite, graph.scope.opset)
+        except Refusal as refusal:
+            self._refusals.setdefault(rewrite.replaced[-1], refusal)
+            return False
+        return rewrite.tensor.name not in self._wrong[graph.place]
+
+    def _admit(self, graph: Graph, rewrites: Sequence[Rewrite]) -> list[tuple[Rewrite, Refusal]]:
+        """Apply those that lower the measure without bloating the file. Returns the others."""
+        effects = [Effect(graph, group) for group in groups(rewrites)]
+        refused = {effect: Refusal("") for effect in effects if not effect.is_progress}
+        growing = [effect for effect in effects if effect not in refused and effect.grows_for_nothing]
+        refused |= dict.fromkeys(set(growing) - set(affordable(graph, growing)), LARGER)
+        reasons = {rewrite: refused[effect] for effect in effects if effect in refused for rewrite in effect.rewrites}
+        self._apply(graph, [rewrite for rewrite in rewrites if rewrite not in reasons])
+        return list(reasons.items())
+
+    def _apply(self, graph: Graph, rewrites: Sequence[Rewrite]) -> None:
+        if self.check:
+            self.check.add(graph, rewrites)
+        for rewrite, removed in zip(rewrites, graph.apply(rewrites), strict=True):
+            if self.recorder:
+                self.recorder.applied(rewrite, removed)
+        self._applied += len(rewrites)
+
+
+def _by_operator(passes: Iterable[Pass]) -> Rewriters:
+    entries = [(op, each, rewriter) for each in passes for op, rewriter in each.rewriters.items()]
+    return {
+        op: [
+            (each, rewriter) for own, each, rewriter in entries if own == op or (own == ANY_NODE and op != INITIALIZER)
+        ]
+        for op in (ANY_NODE, *(entry[0] for entry in entries))
+    }
+
+
+def _initializers(graph: Graph) -> list[Node]:
+    stand_in = NodeProto(op_type=INITIALIZER, domain="dbb_onnx")
+    nodes = [
+        Node(stand_in, [], [tensor], 0) for tensor in reversed(graph.tensors.values()) if tensor.stored is not None
+    ]
+    for node in nodes:
+        node.op, node.domain = INITIALIZER, None
+    return nodes
+
+
+def _check_operators(rewrite: Rewrite, opset: int) -> None:
+    """Old and new nodes must be versions that the rules know, and new ones must be valid at the model's opset."""
+    for node in (*rewrite.replaced, *rewrite.nodes):
+        if node.obstacle:
+            raise node.obstacle.with_traceback(None)
+    for node in (node for node in rewrite.nodes if not node.is_custom):
+        operators.check_types(node.op, opset, tuple(tensor.fact.dtype for tensor in node.operands))
