@@ -2,7 +2,8 @@
 
 import os
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+
+TYPE_CHECKING = False  # `typing` is slow to import, and until this file has run a Ctrl-C gives a traceback
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,8 +28,11 @@ if TYPE_CHECKING:
     from dbb_onnx.report.record import Report, Verification
 else:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         """The API loads on first use, so that `dbb-onnx --help` does not wait for onnx."""
         if name in __all__:
-            return getattr(import_module("dbb_onnx.api"), name)
+            from dbb_onnx.signals import uninterrupted
+
+            with uninterrupted():  # a compiled module that is stopped half way can crash
+                return getattr(import_module("dbb_onnx.api"), name)
         raise AttributeError(f"module 'dbb_onnx' has no attribute '{name}'")

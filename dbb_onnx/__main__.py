@@ -1,3 +1,34 @@
-from dbb_onnx.cli import main
+"""The command's process. It takes charge of signals before it imports anything slow."""
 
-main(prog_name="dbb-onnx")
+import signal
+import sys
+
+
+def run() -> None:
+    received: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        received.append(number)
+        sys.exit(128 + number)  # which unwinds, so files are cleared and the terminal is restored
+
+    def handle(number: signal.Signals) -> None:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
+
+    try:
+        handle(signal.SIGINT)
+        from dbb_onnx.signals import STOPS, uninterrupted
+
+        for number in STOPS:
+            handle(number)
+        with uninterrupted():  # an import can swallow an exception
+            from dbb_onnx.cli import main
+        main(prog_name="dbb-onnx")
+    finally:
+        if received:  # whatever the exception has become: a compiled module turns it into an ImportError
+            print("Interrupted.", file=sys.stderr)
+            sys.exit(128 + received[0])
+
+
+if __name__ == "__main__":
+    run()
