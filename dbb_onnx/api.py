@@ -20,7 +20,7 @@ from dbb_onnx.graph.reading import ModelOrPath, open_model
 from dbb_onnx.graph.scope import InputShapes, ModelScope
 from dbb_onnx.graph.storage import Storage, is_external
 from dbb_onnx.graph.view import Graph
-from dbb_onnx.graph.writing import save
+from dbb_onnx.graph.writing import save, serialized_size
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.custom import UserRewrite, as_pass
 from dbb_onnx.pipeline import Pipeline, select
@@ -52,17 +52,12 @@ def apply_passes(
     input_shapes: InputShapes | None = None,
 ) -> ModelProto:
     """Rewrite a model without verifying it. The argument is left as it is; the options are `optimize`'s."""
-    return optimize(
-        model,
-        verify=False,
-        preset=preset,
-        only=only,
-        skip=skip,
-        extra=extra,
-        keep=keep,
-        rewrites=rewrites,
-        input_shapes=input_shapes,
-    ).model
+    pipeline = Pipeline(_passes(preset, only, skip, extra, rewrites))
+    original, storage = _open(model, needs_weights=False)
+    with storage.unchanged():
+        result = pipeline.run(ModelScope(original, storage, _several(keep), input_shapes)).to_model()
+        _load_weights(result, storage)
+    return result
 
 
 def optimize(
@@ -107,11 +102,7 @@ def optimize(
     if not tune and (threads, tune_seconds) != (0, 60.0):
         raise InputError("Threads and a time budget are for tuning; add --tune or drop them.")
     settings = _settings(providers, custom_ops, rtol, atol) if verify else None
-    original, storage = open_model(model)
-    if not storage.is_complete:
-        if verify or output is not None:
-            raise InputError("The model's external weights are not loaded; pass its path instead of the model.")
-        log.warning("Weights in external files are not loaded, so their nodes stay as they are; pass the model's path.")
+    original, storage = _open(model, needs_weights=verify or output is not None)
     if output is not None:
         check_writable(Path(output), storage.data_files)
     feed = read_inputs(inputs, original)
@@ -133,29 +124,31 @@ def optimize(
         )
         return compare_models(*subjects, settings, feed, scope.input_shapes)
 
-    result, report = default = rewritten(scope, check)
-    verification.comparisons = compared(default)
-    if settings and (failure := verification.failure(strict)):
-        raise VerificationError(failure, verification)
-    if tune:
-        target = Target(_several(providers)[0] if providers else "cpu", threads, scope.input_shapes)
-        search = Search(
-            scope,
-            target,
-            (input_shapes or {}).keys(),
-            tune_seconds,
-            settings,
-            lambda lean, check: rewritten(new_scope(), check, lean),
-        )
-        result, report = search.run(default, verification, compared)
+    with storage.unchanged():
+        result, report = default = rewritten(scope, check)
+        verification.comparisons = compared(default)
+        if settings and (failure := verification.failure(strict)):
+            raise VerificationError(failure, verification)
+        if tune:
+            target = Target(_several(providers)[0] if providers else "cpu", threads, scope.input_shapes)
+            search = Search(
+                scope,
+                target,
+                (input_shapes or {}).keys(),
+                tune_seconds,
+                settings,
+                lambda lean, check: rewritten(new_scope(), check, lean),
+            )
+            result, report = search.run(default, verification, compared)
+        if load_weights and (output is None or not storage.data_files):
+            _load_weights(result, storage)
     report.verification = verification if settings else None
-
-    if load_weights and storage.model and (output is None or not storage.data_files):
-        for tensor in filter(is_external, protos.tensors(result)):
-            storage.load(tensor)
-    if output is not None:
+    report.before.file_bytes = storage.size or serialized_size(original)
+    if output is None:
+        report.after.file_bytes = serialized_size(result)
+    else:
         log.info("Writing")
-        save(result, Path(output), storage)
+        report.after.file_bytes = save(result, Path(output), storage)
     return Result(result, report)
 
 
@@ -172,7 +165,10 @@ def inspect(
 ) -> Report:
     """What `optimize` would merge, and what it would leave and why. Nothing is verified or written."""
     pipeline = Pipeline(_passes(preset, only, skip, extra, rewrites), explain=True)
-    pipeline.run(ModelScope(*open_model(model), _several(keep), input_shapes))
+    original, storage = open_model(model)
+    with storage.unchanged():
+        pipeline.run(ModelScope(original, storage, _several(keep), input_shapes))
+    pipeline.report.before.file_bytes = storage.size or serialized_size(original)
     pipeline.report.is_dry_run = True
     return pipeline.report
 
@@ -190,11 +186,12 @@ def verify(
 ) -> Verification:
     """Run two models on the same inputs. The result's `ok` says whether every output was compared and agreed."""
     settings = _settings(providers, custom_ops, rtol, atol)
-    opened = open_model(first), open_model(second)
-    feed = read_inputs(inputs, opened[0][0])
-    shapes = _shapes({**fixed_in_second(opened[0][0], opened[1][0]), **(input_shapes or {})}, feed)
-    subjects = [_subject(model, storage, shapes if model is opened[0][0] else {}) for model, storage in opened]
-    return Verification(compare_models(subjects[0], subjects[1], settings, feed, shapes))
+    (first_model, first_storage), (second_model, second_storage) = open_model(first), open_model(second)
+    feed = read_inputs(inputs, first_model)
+    shapes = _shapes({**fixed_in_second(first_model, second_model), **(input_shapes or {})}, feed)
+    with first_storage.unchanged(), second_storage.unchanged():
+        subjects = _subject(first_model, first_storage, shapes), _subject(second_model, second_storage, {})
+        return Verification(compare_models(*subjects, settings, feed, shapes))
 
 
 def bench(
@@ -215,6 +212,21 @@ def bench(
             raise InputError(f"'{name}' does not run: {error}; --input-shape may help.") from error
     log.info("Timing")
     return latencies(names, race(runners, seconds))
+
+
+def _open(model: ModelOrPath, needs_weights: bool) -> tuple[ModelProto, Storage]:
+    opened, storage = open_model(model)
+    if not storage.is_complete:
+        if needs_weights:
+            raise InputError("The model's external weights are not loaded; pass its path instead of the model.")
+        log.warning("Weights in external files are not loaded, so their nodes stay as they are; pass the model's path.")
+    return opened, storage
+
+
+def _load_weights(model: ModelProto, storage: Storage) -> None:
+    if storage.model:
+        for tensor in filter(is_external, protos.tensors(model)):
+            storage.load(tensor)
 
 
 def _passes(

@@ -5,10 +5,11 @@ import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from secrets import token_hex
+from tempfile import TemporaryFile
 from typing import BinaryIO
 
 from dbb_onnx.errors import InputError
+from dbb_onnx.scratch import folder_beside
 
 
 def check_writable(path: Path, data_files: Collection[Path] = ()) -> None:
@@ -20,34 +21,26 @@ def check_writable(path: Path, data_files: Collection[Path] = ()) -> None:
             raise InputError(f"Cannot write '{path}': it holds the input's weights; choose another name.")
         if path.exists() and not os.access(path, os.W_OK):
             raise InputError(f"Cannot write '{path}': it is read-only; choose another name.")
-        probe = beside(path)
-        probe.touch(exist_ok=False)
-        probe.unlink()
+        TemporaryFile(dir=path.parent).close()
 
 
 def write_text(path: Path, text: str) -> None:
-    staged = beside(path)
-    try:
-        with writing(path):
-            with durable(staged, like=path) as file:
-                file.write(text.encode(errors="backslashreplace"))
-            staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
+    check_writable(path)
+    with writing(path), folder_beside(path) as folder:
+        with durable(folder / "text", like=path) as file:
+            file.write(text.encode(errors="backslashreplace"))
+        (folder / "text").replace(path)
 
 
 @contextmanager
 def durable(path: Path, like: Path) -> Iterator[BinaryIO]:
+    path.unlink(missing_ok=True)  # a killed run may have left it
     with path.open("xb") as file:
         if like.exists():
             shutil.copymode(like, path)
         yield file
         file.flush()
         os.fsync(file.fileno())
-
-
-def beside(path: Path) -> Path:
-    return path.with_name(f".{path.name[:64]}.{token_hex(4)}.tmp")
 
 
 @contextmanager

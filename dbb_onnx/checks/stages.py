@@ -1,6 +1,6 @@
 """Cut a model with large external weights into stages that run one after another.
 
-onnxruntime maps a whole data file and keeps every page that it has read, so only this bounds its memory.
+A session gets its own copy of the weights and keeps every page that it has read, so only this bounds memory and disk.
 """
 
 from collections.abc import Iterator

@@ -1,39 +1,51 @@
-"""Hand a model to onnxruntime, wherever its weights are."""
+"""Hand a model to onnxruntime, wherever its weights are.
+
+It never gets the input's own files. It would map them, and the process would crash if one were then cut short.
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from os.path import commonpath
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from onnx import ModelProto
 
+from dbb_onnx.errors import InputError
 from dbb_onnx.graph import protos
-from dbb_onnx.graph.storage import Storage, is_external, point_to
-from dbb_onnx.graph.writing import INLINE_BYTES, is_too_large, save
+from dbb_onnx.graph.storage import Storage, byte_size, is_external, point_to
+from dbb_onnx.graph.writing import append, is_bulky, is_too_large
+from dbb_onnx.scratch import temporary_folder
+
+IN_MEMORY_BYTES = 1 << 24  # more go through a file, as weights in a model are copied several times on the way
+WEIGHTS = "weights"
 
 
 @contextmanager
 def loadable(model: ModelProto, storage: Storage) -> Iterator[tuple[ModelProto, Path | None]]:
-    """The model in a state that can be serialized, with the folder that holds its data files."""
+    """The model in a state that can be serialized, with the folder that holds its data file."""
     tensors = list(protos.tensors(model))
-    is_large = is_too_large(tensor for tensor in tensors if not is_external(tensor))
-    if not (is_large or any(map(is_external, tensors))):
+    external = list(filter(is_external, tensors))
+    if not external and not is_too_large(tensors):
         yield model, None
         return
     copy = ModelProto()
     copy.CopyFrom(model)
-    if is_large:
-        with TemporaryDirectory() as folder:
-            save(copy, Path(folder, "model.onnx"), storage)
-            yield copy, Path(folder)
-        return
-    # Links are resolved here, where they were checked; onnxruntime refuses those that leave the folder.
-    extents = [(tensor, storage.locate(tensor)) for tensor in protos.tensors(copy) if is_external(tensor)]
-    root = Path(commonpath([extent.path.parent for _, extent in extents]))
-    for tensor, (path, offset, length) in extents:
-        if length <= INLINE_BYTES:  # shape inference cannot read a data file
-            storage.load(tensor)
-        else:
-            point_to(tensor, path.relative_to(root).as_posix(), offset, length)
-    yield copy, root
+    with ExitStack() as stack:
+        folder = None
+        if sum(map(byte_size, external)) > IN_MEMORY_BYTES or is_too_large(tensors):
+            try:
+                folder = stack.enter_context(temporary_folder())
+                _move_weights(copy, storage, folder / WEIGHTS)
+            except OSError as error:
+                raise InputError(
+                    f"Cannot copy weights to the temporary folder: {error.strerror}; set TMPDIR to one that has room."
+                ) from error
+        for tensor in filter(is_external, protos.tensors(copy)):
+            if not (folder and is_bulky(tensor)):
+                storage.load(tensor)
+        yield copy, folder
+
+
+def _move_weights(model: ModelProto, storage: Storage, path: Path) -> None:
+    with path.open("xb") as file:
+        for tensor in filter(is_bulky, protos.tensors(model)):
+            point_to(tensor, path.name, *append(tensor, storage, file))

@@ -1,6 +1,5 @@
 """Read an ONNX file, or say plainly what is wrong with it. External weights stay on disk."""
 
-import mmap
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -11,6 +10,7 @@ from onnx import ModelProto
 from dbb_onnx.errors import InputError
 from dbb_onnx.graph import wire
 from dbb_onnx.graph.storage import Storage
+from dbb_onnx.graph.watching import WatchedFile
 
 ModelOrPath: TypeAlias = ModelProto | str | os.PathLike[str]
 PROTOBUF_LIMIT = 2**31 - 1
@@ -28,36 +28,34 @@ def open_model(given: ModelOrPath, in_place: bool = True) -> tuple[ModelProto, S
     if isinstance(given, ModelProto):
         model, storage, name = given, Storage(), "The model"
     elif isinstance(given, str | os.PathLike):
-        path = Path(given)
-        model, storage, name = parse(path, in_place), Storage(path.absolute()), f"'{path}'"
+        file = WatchedFile(Path(given).absolute())
+        model, storage, name = parse(file, in_place), Storage(file), f"'{given}'"
     else:
         raise InputError(f"Expected an onnx.ModelProto or a path, not {type(given).__name__}.")
     if not model.HasField("graph") or not (model.opset_import or model.ir_version in (1, 2)):
         raise InputError(f"{name} has no graph or no opset, so it is truncated or not ONNX; copy or export it again.")
-    return model, storage.checked(model)
+    with storage.unchanged():  # or the data files might be those of a model that has just replaced this one
+        storage.open_tensors(model)
+    return model, storage
 
 
-def parse(path: Path, in_place: bool = True) -> ModelProto:
+def parse(source: WatchedFile, in_place: bool = True) -> ModelProto:
     """With `in_place`, large weights stay in the file."""
+    path = source.path
     try:
-        with path.open("rb") as file:
-            head = file.peek(32)[:32]
+        with source.open() as file:
+            head = file.read(32)
             for start, verdict in _IMPOSTORS.items():
                 if head.startswith(start):
                     raise InputError(f"'{path}' {verdict}.")
             if not head:
                 raise InputError(f"'{path}' is empty; copy or export the model again.")
-            if path.stat().st_size > PROTOBUF_LIMIT or not (path.is_file() or path.is_fifo()):
+            if source.size > PROTOBUF_LIMIT or not (path.is_file() or path.is_fifo()):
                 raise InputError(
                     f"'{path}' is over 2 GB or is a device, so it is no ONNX file; give the model, not its data."
                 )
-            if not (
-                in_place and path.is_file() and f"{path}{path.resolve()}".isprintable()
-            ):  # the path goes into protos
-                return ModelProto.FromString(file.read())
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return wire.read(data, path.name)
-    except OSError as error:
-        raise InputError(f"Cannot read '{path}': {error.strerror}; check the path.") from error
+            if in_place and path.is_file() and path.name.isprintable():  # the name goes into protos
+                return wire.read(file, path.name)
+            return ModelProto.FromString(head + file.read())
     except DecodeError as error:
         raise InputError(f"'{path}' is truncated, nested too deeply or not ONNX; copy or export it again.") from error

@@ -1,16 +1,21 @@
 """Where a model's tensors keep their bytes: in the model, or in files beside it."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import InputError
 from dbb_onnx.graph import protos
+from dbb_onnx.graph.watching import WatchedFile
+
+CHUNK = 1 << 20
 
 # Types that pack several elements into a byte.
 _BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
@@ -18,7 +23,7 @@ _TYPES = frozenset(helper.get_all_tensor_dtypes())
 
 
 class Extent(NamedTuple):
-    path: Path
+    file: WatchedFile
     offset: int
     length: int
 
@@ -38,7 +43,8 @@ def point_to(tensor: TensorProto, location: str, offset: int, length: int) -> No
 def locations(model: ModelProto) -> set[str]:
     """The data files that a model names."""
     external = filter(is_external, protos.tensors(model))
-    return {entry.value for tensor in external for entry in tensor.external_data if entry.key == "location"}
+    entries = (entry for tensor in external for entry in tensor.external_data)
+    return {os.fsdecode(entry.value) for entry in entries if entry.key == "location"}
 
 
 def byte_size(tensor: TensorProto) -> int:
@@ -48,72 +54,128 @@ def byte_size(tensor: TensorProto) -> int:
     return -(-prod(tensor.dims) * (bits or 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize) // 8)
 
 
-@dataclass(frozen=True)
 class Storage:
-    """`model` is the model's file. A model from memory has none, so its external tensors cannot be read."""
+    """`model` is the model's file. A model from memory has none, so its external tensors cannot be read.
 
-    model: Path | None = None
-    data_files: frozenset[Path] = frozenset()  # apart from the model's own file
-    is_complete: bool = True  # false if there are external tensors that cannot be read
+    Every read gives what the file held when the model was opened, or raises `InputError`.
+    """
+
+    def __init__(self, source: WatchedFile | None = None) -> None:
+        self.model = source.path if source else None
+        self.data_files: set[Path] = set()  # apart from the model's own file
+        self.is_complete = True  # false if there are external tensors that cannot be read
+        self._source = source
+        self._files: dict[str, WatchedFile] = {}  # by location
+
+    @property
+    def size(self) -> int:
+        """Of the model's file and data files, as they were opened. 0 for a model from memory or a pipe."""
+        sizes = {file.path: file.size for file in self._files.values()}
+        return (self._source.size if self._source else 0) + sum(sizes[path] for path in self.data_files)
 
     def can_read(self, tensor: TensorProto) -> bool:
         return self.model is not None or not is_external(tensor)
 
-    def read(self, tensor: TensorProto) -> Array:
+    def read(self, tensor: TensorProto) -> NDArray[Any]:
         if not is_external(tensor):
             return numpy_helper.to_array(tensor)
-        path, offset, _ = self.locate(tensor)
+        if TensorProto.DataType.Name(tensor.data_type) in _BITS:
+            packed = self.head(tensor, byte_size(tensor))
+            return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=packed))
+        source, offset, _ = self._locate(tensor)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        return np.fromfile(path, dtype, prod(tensor.dims), offset=offset).reshape(tensor.dims)
+        with source.open() as file:
+            values = np.fromfile(file, dtype, prod(tensor.dims), offset=offset)
+        return values.reshape(tensor.dims)
 
-    def locate(self, tensor: TensorProto) -> Extent:
-        """A data file must lie in the model's folder. It may be a link only to where the model's own link leads."""
-        entries = {entry.key: entry.value for entry in tensor.external_data}
+    def head(self, tensor: TensorProto, length: int) -> bytes:
+        """The first `length` bytes of a tensor's raw content, however it is stored."""
+        if is_external(tensor):
+            source, offset, whole = self._locate(tensor)
+            with source.open() as file:
+                file.seek(offset)
+                return file.read(min(length, whole))
+        if tensor.data_type == TensorProto.STRING:
+            return b"".join(tensor.string_data)[:length]
+        raw = tensor if tensor.HasField("raw_data") else numpy_helper.from_array(numpy_helper.to_array(tensor))
+        return raw.raw_data[:length]
+
+    def chunks(self, tensor: TensorProto) -> Iterator[bytes]:
+        """The bytes of a raw or external tensor. They can be trusted once the last has come."""
+        if not is_external(tensor):
+            yield tensor.raw_data
+            return
+        source, offset, length = self._locate(tensor)
+        with source.open() as file:
+            file.seek(offset)
+            for done in range(0, length, CHUNK):
+                yield file.read(min(CHUNK, length - done))
+
+    def load(self, tensor: TensorProto) -> None:
+        """Move an external tensor's bytes into it."""
+        tensor.raw_data = self.head(tensor, byte_size(tensor))
+        tensor.ClearField("data_location")
+        del tensor.external_data[:]
+
+    def check_unchanged(self) -> None:
+        for file in filter(None, (self._source, *self._files.values())):
+            file.check()
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Check after some work, which may have taken a failed read for a refusal or for another error."""
+        try:
+            yield
+        except Exception:
+            self.check_unchanged()
+            raise
+        self.check_unchanged()
+
+    def open_tensors(self, model: ModelProto) -> None:
+        """Find the data files. Refuses a model whose tensors do not hold what their shapes promise."""
+        for tensor in protos.tensors(model):
+            if tensor.data_type not in _TYPES or min(tensor.dims, default=0) < 0:
+                raise InputError(f"Tensor '{tensor.name}' has no valid type or shape; export the model again.")
+            if is_external(tensor):
+                if self.model:
+                    self._locate(tensor)
+                self.is_complete = self.model is not None
+            elif tensor.HasField("raw_data"):
+                _expect(tensor, len(tensor.raw_data), byte_size(tensor), "bytes")
+            elif TensorProto.DataType.Name(tensor.data_type) not in (*_BITS, "COMPLEX64", "COMPLEX128"):
+                found = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
+                _expect(tensor, found, prod(tensor.dims), "values")
+
+    def _locate(self, tensor: TensorProto) -> Extent:
+        entries = {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
         location = entries.get("location", "")
-        if self.model is None:
-            raise InputError(f"The weights in '{location}' are not loaded; pass the model's path instead of the model.")
         if "\0" in location or not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
             raise InputError(f"Tensor '{tensor.name}' has a malformed data location; export the model again.")
-        path = (self.model.parent / location).resolve()
-        folders = (self.model.parent.resolve(), self.model.resolve().parent)
-        if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
+        if location not in self._files:
+            self._files[location] = self._find(location, tensor)
+        offset, length = int(entries.get("offset", 0)), byte_size(tensor)
+        _expect(tensor, int(entries.get("length", 0)) or length, length, "bytes")
+        if offset + length > self._files[location].size:
+            raise InputError(
+                f"The data file '{location}' ends before tensor '{tensor.name}' does; copy it again in full."
+            )
+        return Extent(self._files[location], offset, length)
+
+    def _find(self, location: str, tensor: TensorProto) -> WatchedFile:
+        """A data file must lie in the model's folder. It may be a link only to where the model's own link leads."""
+        if self.model is None:
+            raise InputError(f"The weights in '{location}' are not loaded; pass the model's path instead of the model.")
+        path, own = (self.model.parent / location).resolve(), self.model.resolve()
+        if Path(location).is_absolute() or not any(map(path.is_relative_to, (self.model.parent.resolve(), own.parent))):
             raise InputError(
                 f"Tensor '{tensor.name}' keeps its data in '{location}', outside the model's folder; "
                 "save the model with its data beside it."
             )
         if not path.is_file():
             raise InputError(f"The data file '{location}' is missing; put it beside '{self.model}'.")
-        offset, length = int(entries.get("offset", 0)), byte_size(tensor)
-        _expect(tensor, int(entries.get("length", 0)) or length, length, "bytes")
-        if offset + length > path.stat().st_size:
-            raise InputError(
-                f"The data file '{location}' ends before tensor '{tensor.name}' does; copy it again in full."
-            )
-        return Extent(path, offset, length)
-
-    def load(self, tensor: TensorProto) -> None:
-        """Move an external tensor's bytes into it."""
-        path, offset, length = self.locate(tensor)
-        tensor.raw_data = np.fromfile(path, np.uint8, length, offset=offset).tobytes()
-        tensor.ClearField("data_location")
-        del tensor.external_data[:]
-
-    def checked(self, model: ModelProto) -> "Storage":
-        """With its data files. Refuses a model whose tensors do not hold what their shapes promise."""
-        files, is_complete = set(), True
-        for tensor in protos.tensors(model):
-            if tensor.data_type not in _TYPES or min(tensor.dims, default=0) < 0:
-                raise InputError(f"Tensor '{tensor.name}' has no valid type or shape; export the model again.")
-            if is_external(tensor):
-                if self.model:
-                    files.add(self.locate(tensor).path)
-                is_complete = self.model is not None
-            elif tensor.HasField("raw_data"):
-                _expect(tensor, len(tensor.raw_data), byte_size(tensor), "bytes")
-            elif TensorProto.DataType.Name(tensor.data_type) not in (*_BITS, "COMPLEX64", "COMPLEX128"):
-                found = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
-                _expect(tensor, found, prod(tensor.dims), "values")
-        return Storage(self.model, frozenset(files - {self.model and self.model.resolve()}), is_complete)
+        if path != own:
+            self.data_files.add(path)
+        return WatchedFile(path)
 
 
 def _expect(tensor: TensorProto, found: int, needed: int, unit: str) -> None:

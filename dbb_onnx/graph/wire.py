@@ -3,7 +3,7 @@
 Reading leaves them in the file, as external tensors whose data file is the model's own. Writing splices them back.
 """
 
-import mmap
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
@@ -18,19 +18,24 @@ GRAPH, INITIALIZER, RAW_DATA = (
     GraphProto.INITIALIZER_FIELD_NUMBER,
     TensorProto.RAW_DATA_FIELD_NUMBER,
 )
-SIZED = 2  # the wire type of a field that has a length
+VARINT, SIZED = 0, 2  # the wire types of an integer, and of a field that has a length
 FIXED_BYTES = {1: 8, 5: 4}
 LARGE = 1 << 16
 
+Piece = tuple[int, Iterable[bytes]]  # a length, and that many bytes
 
-def read(data: mmap.mmap, own_name: str) -> ModelProto:
-    rest, graphs = _without(data, 0, len(data), GRAPH)
+
+def read(file: BinaryIO, own_name: str) -> ModelProto:
+    """The file is not mapped, as the process would crash if it were cut short meanwhile."""
+    rest, graphs = _without(file, 0, file.seek(0, os.SEEK_END), GRAPH)
     model = ModelProto.FromString(rest)
     for span in graphs:
-        rest, initializers = _without(data, *span, INITIALIZER)
+        rest, initializers = _without(file, *span, INITIALIZER)
         model.graph.MergeFromString(rest)
         for start, end in initializers:
-            rest, raw = _without(data, start, end, RAW_DATA) if end - start > LARGE else (data[start:end], [])
+            rest, raw = (
+                _without(file, start, end, RAW_DATA) if end - start > LARGE else (_between(file, start, end), [])
+            )
             tensor = model.graph.initializer.add()
             tensor.MergeFromString(rest)
             if raw and not is_external(tensor):
@@ -38,59 +43,69 @@ def read(data: mmap.mmap, own_name: str) -> ModelProto:
     return model
 
 
-def _without(data: mmap.mmap, start: int, end: int, number: int) -> tuple[bytes, list[tuple[int, int]]]:
+def _without(file: BinaryIO, start: int, end: int, number: int) -> tuple[bytes, list[tuple[int, int]]]:
     """A message without one of its fields, and where the values of that field lie."""
-    kept, spans, position = [], [], start
+    kept, spans, position = [], [], file.seek(start)
     while position < end:
-        field = position
-        key, position = _read_varint(data, position, end)
-        if key & 7 in FIXED_BYTES:
-            position += FIXED_BYTES[key & 7]
-        elif key & 7 in (0, SIZED):
-            value, position = _read_varint(data, position, end)
-            position += value if key & 7 else 0
-            if key == number << 3 | SIZED:
-                kept.append(data[start:field])
-                spans.append((position - value, position))
-                start = position
-        else:
+        field, key = position, _read_varint(file)
+        length = _length(file, key)
+        if length > end:
             raise DecodeError
+        position = file.seek(length, os.SEEK_CUR)
+        if key == number << 3 | SIZED:
+            kept.append((start, field))
+            spans.append((position - length, position))
+            start = position
     if position > end:
         raise DecodeError
-    return b"".join([*kept, data[start:end]]), spans
+    return b"".join(_between(file, *span) for span in [*kept, (start, end)] if span[0] < span[1]), spans
 
 
-def _read_varint(data: mmap.mmap, position: int, end: int) -> tuple[int, int]:
+def _length(file: BinaryIO, key: int) -> int:
+    """How many bytes are left of the field whose key has just been read."""
+    number, kind = key >> 3, key & 7
+    if not number or kind not in (VARINT, SIZED, *FIXED_BYTES):
+        raise DecodeError
+    if kind in FIXED_BYTES:
+        return FIXED_BYTES[kind]
+    value = _read_varint(file)
+    return value if kind == SIZED else 0
+
+
+def _between(file: BinaryIO, start: int, end: int) -> bytes:
+    file.seek(start)
+    return file.read(end - start)
+
+
+def _read_varint(file: BinaryIO) -> int:
     value = 0
-    for shift, index in enumerate(range(position, min(position + 10, end))):
-        value |= (data[index] & 127) << 7 * shift
-        if data[index] < 128:
-            return value, index + 1
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        value |= (byte[0] & 127) << shift
+        if byte[0] < 128:
+            return value
     raise DecodeError
 
 
-def write(
-    model: ModelProto, file: BinaryIO, content: Callable[[TensorProto], tuple[int, Iterable[bytes]] | None]
-) -> None:
-    """`content` gives the length and bytes of an initializer that is to be spliced in, and None for any other."""
+def pieces(model: ModelProto, content: Callable[[TensorProto], Piece | None]) -> list[Piece]:
+    """The serialized model. `content` gives an initializer's bytes if they are to be spliced in, or else None."""
     shell, graph = ModelProto(), GraphProto()
     protos.copy_fields(model, shell, {"graph"})
     protos.copy_fields(model.graph, graph, {"initializer"})
-    pieces: list[tuple[int, Iterable[bytes]]] = [_piece(graph.SerializeToString())]
+    body = [_piece(graph.SerializeToString())]
     for tensor in model.graph.initializer:
         spliced, head = content(tensor), TensorProto()
         protos.copy_fields(tensor, head, {"data_location", "external_data", "raw_data"} if spliced else ())
         start = head.SerializeToString() + (_header(RAW_DATA, spliced[0]) if spliced else b"")
-        pieces += [
+        body += [
             _piece(_header(INITIALIZER, len(start) + (spliced[0] if spliced else 0)) + start),
             spliced or (0, ()),
         ]
-    file.write(shell.SerializeToString() + _header(GRAPH, sum(length for length, _ in pieces)))
-    for _, chunks in pieces:
-        file.writelines(chunks)
+    return [_piece(shell.SerializeToString() + _header(GRAPH, sum(length for length, _ in body))), *body]
 
 
-def _piece(data: bytes) -> tuple[int, list[bytes]]:
+def _piece(data: bytes) -> Piece:
     return len(data), [data]
 
 

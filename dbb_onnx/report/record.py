@@ -12,6 +12,7 @@ class Counts:
     convs: int = 0  # Conv and ConvTranspose
     parameters: int = 0  # floating-point numbers stored
     multiply_adds: int = 0  # of Convs and matrix products, at the size analysed
+    file_bytes: int | None = None  # with data files; None for the result of a dry run, which is never built
     operators: set[str] = field(default_factory=set)
     kernels: set[str] = field(default_factory=set)  # such as "3x3"
     random: set[str] = field(default_factory=set)  # the operators that draw random numbers

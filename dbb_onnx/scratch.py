@@ -1,0 +1,71 @@
+"""Working folders that go when their work ends or, after a kill, when a later run finds them.
+
+A folder `NAME.tmp` belongs to whoever holds `NAME.lock`. The system frees the locks of a process that has died.
+"""
+
+import atexit
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from secrets import token_hex
+from tempfile import gettempdir
+from typing import TYPE_CHECKING
+from zlib import crc32
+
+from dbb_onnx.signals import uninterrupted
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+
+@contextmanager
+def folder_beside(output: Path) -> Iterator[Path]:
+    """The one folder for writing `output`, so writers take turns. It holds whatever a killed writer left in it."""
+    digest = crc32(os.fsencode(output.name.casefold()))  # some file systems ignore case
+    with _claimed(output.with_name(f".{output.name[:32]}.{digest:08x}.tmp")) as folder:
+        folder.mkdir(exist_ok=True)
+        yield folder
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    for found in Path(gettempdir()).glob(f"dbb-onnx-{'[0-9a-f]' * 16}.*"):
+        _clear(_lock(found))
+    folder = Path(gettempdir(), f"dbb-onnx-{token_hex(8)}.tmp")
+    try:
+        with _claimed(folder):
+            folder.mkdir(mode=0o700)
+            yield folder
+    finally:
+        if folder.exists():  # Windows keeps a file for as long as a session maps it
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[Path]:
+    lock = _lock(folder)
+    try:
+        lock.acquire()
+        yield folder
+    finally:
+        _clear(lock)
+
+
+def _lock(folder: Path) -> "BaseFileLock":
+    from filelock import FileLock  # here, as it would slow every start
+
+    return FileLock(folder.with_suffix(".lock"))
+
+
+def _clear(lock: "BaseFileLock") -> None:
+    """Remove a folder and its lock, unless another run holds them."""
+    path = Path(lock.lock_file)
+    with uninterrupted(), suppress(OSError):
+        lock.acquire(blocking=False)
+        try:
+            shutil.rmtree(path.with_suffix(".tmp"), ignore_errors=True)
+            path.unlink()  # while it is held, so that a waiter starts again; on Windows the release does this
+        finally:
+            lock.release(force=True)
