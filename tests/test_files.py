@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import pickle
 import subprocess
@@ -16,9 +17,10 @@ import pytest
 from helpers import BLOCK, assert_close, command, feed, ops, parse, run
 from onnx import TensorProto, helper, numpy_helper
 
-from dbb_onnx import InputError, apply_passes, limits, optimize, verify
+from dbb_onnx import InputError, apply_passes, inspect, limits, optimize, verify
 from dbb_onnx.checks.stages import stages
 from dbb_onnx.graph.reading import open_model
+from dbb_onnx.graph.storage import Storage
 
 WIDE = """g (float[1,16,8,8] x, float[16,16,3,3] w_a, float[16,16,1,1] w_b, float[16,16,3,3] w_c) => (float[1,16,6,6] y) {
   a = Conv<pads=[1,1,1,1]>(x, w_a)
@@ -133,6 +135,43 @@ def test_another_models_data_file_is_not_overwritten(tmp_path):
     assert_usable(tmp_path / "out.onnx")
 
 
+@pytest.mark.parametrize("location", ["m.onnx.data", "m.onnx.1.data", "m.onnx_data"])
+def test_a_replaced_model_takes_its_own_data_file_with_it(location, tmp_path):
+    path = save_external(tmp_path / "m.onnx", location)
+    optimize(path, path, verify=False)
+    assert contents(tmp_path).keys() == {"m.onnx", "m.onnx.data"}
+    optimize(parse(WIDE), path, verify=False)
+    assert contents(tmp_path).keys() == {"m.onnx"}
+
+
+@pytest.mark.parametrize("backup", ["copy.onnx", "m.onnx.bak", "m.old"])
+@pytest.mark.parametrize("location", ["m.onnx.data", "m.onnx_data"])
+def test_a_copy_of_the_replaced_model_keeps_its_weights(location, backup, tmp_path):
+    path = save_external(tmp_path / "m.onnx", location)
+    (tmp_path / backup).write_bytes(path.read_bytes())
+    weights = (tmp_path / location).read_bytes()
+    for _ in range(2):
+        optimize(path, path, verify=False)
+    assert (len(contents(tmp_path)), (tmp_path / location).read_bytes()) == (4, weights)
+    assert_usable(path)
+
+
+def test_more_data_files_than_may_be_open_at_once(tmp_path):
+    resource = pytest.importorskip("resource")
+    weights = ", ".join(f"float[300] w_{index}" for index in range(300))
+    steps = " ".join(f"t{index + 1} = Max(t{index}, w_{index})" for index in range(300))
+    text = f"g (float[300] t0, {weights}) => (float[300] t300) {{ {steps} }}"
+    onnx.save(parse(text), tmp_path / "in.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, before[1]))
+    try:
+        optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", strict=True, providers="cpu")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert len(contents(tmp_path)) == 303
+    assert_usable(tmp_path / "out.onnx", text)
+
+
 def test_the_hub_cache_layout(tmp_path):
     save_external(tmp_path / "blobs" / "aaa", "model.onnx_data")
     (tmp_path / "blobs" / "model.onnx_data").rename(tmp_path / "blobs" / "bbb")
@@ -188,8 +227,8 @@ def test_an_interruption_at_any_step_leaves_one_whole_model(error, tmp_path, mon
         if status == 0:
             break
         assert status == (2 if isinstance(error, OSError) else 130)
-        assert len(contents(output.parent)) <= 3
-    assert step == 7
+        assert len(contents(output.parent)) == 2
+    assert step == 8
     assert_usable(source)
 
 
@@ -299,7 +338,8 @@ def test_a_small_file_that_declares_a_huge_tensor(name, tmp_path):
 
 def test_a_model_too_large_for_one_file_gets_a_data_file(tmp_path, monkeypatch):
     monkeypatch.setattr("dbb_onnx.graph.writing.PROTOBUF_LIMIT", 10_000)
-    optimize(parse(WIDE), tmp_path / "out.onnx", strict=True)
+    report = optimize(parse(WIDE), tmp_path / "out.onnx", strict=True).report
+    assert report.before.file_bytes == 4 * report.before.parameters
     assert (
         onnx.load(tmp_path / "out.onnx", load_external_data=False).graph.initializer[0].data_location
         == TensorProto.EXTERNAL
@@ -309,6 +349,7 @@ def test_a_model_too_large_for_one_file_gets_a_data_file(tmp_path, monkeypatch):
 
 def test_large_external_weights_are_verified_in_stages(tmp_path, monkeypatch):
     monkeypatch.setattr("dbb_onnx.checks.stages.STAGE_BYTES", 5000)
+    monkeypatch.setattr("dbb_onnx.graph.loading.IN_MEMORY_BYTES", 0)
     path = save_external(tmp_path / "in.onnx")
     assert len(stages(*open_model(path))) == 3
     optimize(path, tmp_path / "out.onnx", strict=True)
@@ -349,3 +390,49 @@ def test_a_file_cut_at_any_point_is_bad_input(tmp_path):
 def test_a_file_name_that_is_not_utf_8(tmp_path):
     onnx.save(parse(WIDE.replace("16", "64")), path := tmp_path / os.fsdecode(b"caf\xe9.onnx"))
     assert command("optimize", path, path, "--strict").exit_code == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems insist on Unicode file names")
+def test_a_model_with_data_whose_name_and_folder_are_not_utf_8(tmp_path):
+    folder = save_external(tmp_path / "a" / "in.onnx").parent.rename(tmp_path / os.fsdecode(b"\xff"))
+    output = folder / os.fsdecode(b"caf\xe9.onnx")
+    for source in (folder / "in.onnx", output):
+        reports = ["--json", f"{output}.json", "--html", f"{output}.html"]
+        assert command("optimize", source, output, "--strict", *reports).exit_code == 0
+    assert len(contents(folder)) == 6
+    output.rename(folder / "out.onnx")
+    assert_usable(folder.rename(tmp_path / "a") / "out.onnx")
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_the_report_gives_the_size_of_the_files(is_external, tmp_path):
+    source, output = tmp_path / "a" / "in.onnx", tmp_path / "b" / "out.onnx"
+    source.parent.mkdir()
+    output.parent.mkdir()
+    onnx.save(parse(WIDE.replace("16", "64")), source, save_as_external_data=is_external, location="weights.bin")
+    result = command("optimize", source, output, "--json", tmp_path / "r.json", "--html", tmp_path / "r.html")
+    before, after = (sum(map(len, contents(path.parent).values())) for path in (source, output))
+    data = json.loads((tmp_path / "r.json").read_text())
+    assert (data["before"]["file_bytes"], data["after"]["file_bytes"]) == (before, after)
+    assert f"File size (bytes) {before:,} {after:,}" in " ".join(result.output.split())
+    assert f"<td>{before:,}</td><td>{after:,}</td>" in (tmp_path / "r.html").read_text()
+    report = inspect(source)
+    assert (report.before.file_bytes, report.after.file_bytes) == (before, None)
+
+
+def test_a_model_in_memory_has_its_serialized_size():
+    result, report = optimize(parse(WIDE), verify=False)
+    assert (report.before.file_bytes, report.after.file_bytes) == (parse(WIDE).ByteSize(), result.ByteSize())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16, np.int64, np.bool_, ml_dtypes.int4])
+def test_a_tensor_reads_the_same_however_it_is_stored(dtype, tmp_path):
+    values = np.array([1, -2, 3, 0, 5]).astype(dtype)
+    raw, model = numpy_helper.from_array(values, "raw"), parse(WIDE)
+    model.graph.initializer.insert(0, raw)
+    onnx.save(model, tmp_path / "in.onnx", save_as_external_data=True, size_threshold=0)
+    opened, storage = open_model(tmp_path / "in.onnx")
+    for tensor in (raw, helper.make_tensor("typed", raw.data_type, [5], values), opened.graph.initializer[0]):
+        assert [storage.head(tensor, length) for length in (2, 1000)] == [raw.raw_data[:2], raw.raw_data]
+        assert storage.read(tensor).tolist() == values.tolist()
+    assert Storage().head(raw, 2) == raw.raw_data[:2]

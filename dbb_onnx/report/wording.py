@@ -42,6 +42,8 @@ def headline(report: Report) -> str:
 
 def figures(report: Report) -> list[tuple[str, int, int]]:
     labels = {"nodes": "Nodes", "convs": "Convs", "parameters": "Parameters", "multiply_adds": "Multiply-adds"}
+    if report.after.file_bytes is not None:
+        labels["file_bytes"] = "File size (bytes)"
     return [(label, getattr(report.before, key), getattr(report.after, key)) for key, label in labels.items()]
 
 
