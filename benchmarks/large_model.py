@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.processes import OPTIMIZE, usage
-from dbb_onnx.graph.storage import point_to
+from dbb_onnx.files.storage import point_to
 
 WIDTH, LAYERS = 4096, 48
 BLOCK = """<ir_version: 8, opset_import: ["" : 17]>

@@ -18,21 +18,28 @@ __all__ = [
     "optimize",
     "verify",
 ]
+_HOMES = {
+    "InputError": "errors",
+    "VerificationError": "errors",
+    "Report": "report.record",
+    "Verification": "report.record",
+}
 
 # Set on import, so that it is in place even if the program loads onnxruntime before we do.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from dbb_onnx.api import Result, apply_passes, bench, inspect, optimize, verify
+    from dbb_onnx.api import apply_passes, bench, inspect, optimize, verify
     from dbb_onnx.errors import InputError, VerificationError
+    from dbb_onnx.pipeline.job import Result
     from dbb_onnx.report.record import Report, Verification
 else:
 
     def __getattr__(name: str) -> object:
         """The API loads on first use, so that `dbb-onnx --help` does not wait for onnx."""
         if name in __all__:
-            from dbb_onnx.signals import uninterrupted
+            from dbb_onnx.files.signals import uninterrupted
 
             with uninterrupted():  # a compiled module that is stopped half way can crash
-                return getattr(import_module("dbb_onnx.api"), name)
+                return getattr(import_module(f"dbb_onnx.{_HOMES.get(name, 'api')}"), name)
         raise AttributeError(f"module 'dbb_onnx' has no attribute '{name}'")

@@ -17,7 +17,7 @@ def run() -> None:
 
     try:
         handle(signal.SIGINT)
-        from dbb_onnx.signals import STOPS, uninterrupted
+        from dbb_onnx.files.signals import STOPS, uninterrupted
 
         for number in STOPS:
             handle(number)

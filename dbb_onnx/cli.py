@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.table import Table
 
 import dbb_onnx
-from dbb_onnx.atomic import write_text
 from dbb_onnx.errors import InputError, VerificationError
-from dbb_onnx.report.files import ReportFiles
+from dbb_onnx.files.atomic import write_text
+from dbb_onnx.files.reports import ReportFiles
 from dbb_onnx.report.progress import progress
 from dbb_onnx.report.terminal import print_inspection, print_latencies, print_summary, print_verification, say
 

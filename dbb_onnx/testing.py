@@ -3,7 +3,7 @@
 from typing import Any
 
 from dbb_onnx.api import verify
-from dbb_onnx.graph.reading import ModelOrPath
+from dbb_onnx.files.reading import ModelOrPath
 
 
 def assert_equivalent(first: ModelOrPath, second: ModelOrPath, **options: Any) -> None:

@@ -11,6 +11,9 @@ from onnx import helper, numpy_helper
 
 from dbb_onnx import apply_passes, optimize
 from dbb_onnx.cli import main
+from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph.context import Context
+from dbb_onnx.graph.view import Graph
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "models" / "sample_dbb.onnx"
@@ -39,6 +42,10 @@ def parse(text, opset=17, ir=8):
             if model.ir_version > 3:
                 model.graph.input.remove(value)
     return model
+
+
+def view(model):
+    return Graph(model.graph, Context(model, Storage()))
 
 
 def weights(model):

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from helpers import BLOCK, SAMPLE, assert_same, command, ops, parse
 
 import dbb_onnx
+from dbb_onnx.checks.timing import race
 from dbb_onnx.cli import main
 from dbb_onnx.pipeline import PASSES
-from dbb_onnx.timing import race
 
 
 @pytest.fixture

@@ -19,8 +19,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from dbb_onnx import InputError, apply_passes, inspect, limits, optimize, verify
 from dbb_onnx.checks.stages import stages
-from dbb_onnx.graph.reading import open_model
-from dbb_onnx.graph.storage import Storage
+from dbb_onnx.files.reading import open_model
+from dbb_onnx.files.storage import Storage
 
 WIDE = """g (float[1,16,8,8] x, float[16,16,3,3] w_a, float[16,16,1,1] w_b, float[16,16,3,3] w_c) => (float[1,16,6,6] y) {
   a = Conv<pads=[1,1,1,1]>(x, w_a)
@@ -337,7 +337,7 @@ def test_a_small_file_that_declares_a_huge_tensor(name, tmp_path):
 
 
 def test_a_model_too_large_for_one_file_gets_a_data_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("dbb_onnx.graph.writing.PROTOBUF_LIMIT", 10_000)
+    monkeypatch.setattr("dbb_onnx.files.writing.PROTOBUF_LIMIT", 10_000)
     report = optimize(parse(WIDE), tmp_path / "out.onnx", strict=True).report
     assert report.before.file_bytes == 4 * report.before.parameters
     assert (
@@ -349,7 +349,7 @@ def test_a_model_too_large_for_one_file_gets_a_data_file(tmp_path, monkeypatch):
 
 def test_large_external_weights_are_verified_in_stages(tmp_path, monkeypatch):
     monkeypatch.setattr("dbb_onnx.checks.stages.STAGE_BYTES", 5000)
-    monkeypatch.setattr("dbb_onnx.graph.loading.IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("dbb_onnx.files.loading.IN_MEMORY_BYTES", 0)
     path = save_external(tmp_path / "in.onnx")
     assert len(stages(*open_model(path))) == 3
     optimize(path, tmp_path / "out.onnx", strict=True)

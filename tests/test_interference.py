@@ -14,7 +14,7 @@ from processes import Command
 from test_files import EARLIER, WIDE, assert_usable, assert_whole, contents, save_external
 
 from dbb_onnx import InputError, apply_passes, bench, inspect, optimize, runtime, verify
-from dbb_onnx.graph.storage import Storage
+from dbb_onnx.files.storage import Storage
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals, and replaces open files")
 PAIR = {"out.onnx", "out.onnx.data"}
@@ -202,7 +202,7 @@ def test_a_model_that_is_replaced_after_it_was_parsed_is_not_overwritten(method,
 @pytest.mark.parametrize("victim", ["in.onnx", "weights.bin"])
 def test_an_input_that_is_cut_short_while_onnxruntime_runs(victim, in_memory_bytes, tmp_path, monkeypatch):
     path = input_with_weights_in(victim, tmp_path)
-    monkeypatch.setattr("dbb_onnx.graph.loading.IN_MEMORY_BYTES", in_memory_bytes)
+    monkeypatch.setattr("dbb_onnx.files.loading.IN_MEMORY_BYTES", in_memory_bytes)
     change_before(runtime.Session, "run", lambda: os.truncate(tmp_path / victim, 0), monkeypatch)
     result = command("verify", path, path, "--provider", "cpu")
     assert (result.exit_code, "changed during the run" in result.stderr) == (2, True)
@@ -217,7 +217,7 @@ runpy.run_module("dbb_onnx", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("module", ["dbb_onnx.signals", "typing", "click", "numpy", "onnxruntime"])
+@pytest.mark.parametrize("module", ["dbb_onnx.files.signals", "typing", "click", "numpy", "onnxruntime"])
 def test_an_early_ctrl_c(module, tmp_path):
     arguments = [sys.executable, "-c", INTERRUPT_AN_IMPORT, module, "optimize", SAMPLE, tmp_path / "out.onnx"]
     result = subprocess.run(arguments, capture_output=True, text=True)

@@ -7,20 +7,32 @@ from hypothesis import strategies as st
 from random_graphs import any_graph, one_block
 
 from dbb_onnx import apply_passes, optimize
-from dbb_onnx.graph.scope import ModelScope
-from dbb_onnx.graph.storage import Storage
-from dbb_onnx.graph.view import Graph
-from dbb_onnx.linear.graph import LinearGraph
-from dbb_onnx.linear.planner import Planner
-from dbb_onnx.pipeline import select
 
 seeds = st.integers(0, 2**32)
 ONLY_ROUNDING = 1e-5
+SLACK = 1.25  # these Convs are narrower than a vector, so some multiply-adds are free
 
 
-def cost(model):
-    links = LinearGraph(Graph(model.graph, ModelScope(model, Storage())), select(), frozen=())
-    return sum(recipe.price.cost for recipe in Planner(links, ()).ledger.recipes.values())
+def work(model, feed):
+    """From the shapes that onnxruntime gives, so that the cost model is not its own judge."""
+    probe = onnx.ModelProto.FromString(model.SerializeToString())
+    nodes = [node for node in model.graph.node if node.op_type != "Identity"]
+    names = list({name for node in nodes for name in (*node.input, *node.output) if name})
+    del probe.graph.output[:]
+    probe.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    values = dict(zip(names, run(probe, feed) if names else (), strict=True))
+    total = 0
+    for node in nodes:
+        data, result = values[node.input[0]], values[node.output[0]]
+        total += 4000 + 16 * (data.size + result.size)
+        if node.op_type.startswith("Conv"):
+            total += values[node.input[1]][0].size * (result if node.op_type == "Conv" else data).size
+    return total
+
+
+def operations(model):
+    counted = (node for node in model.graph.node if node.op_type != "Identity")
+    return sum(len(node.input) - 1 if node.op_type == "Sum" else 1 for node in counted)
 
 
 def checked(model, feeds, **options):
@@ -41,7 +53,8 @@ def checked(model, feeds, **options):
 def test_any_graph_keeps_its_results_and_gets_no_dearer(seed):
     model, feeds = any_graph(seed)
     result = checked(model, feeds)
-    assert cost(result) <= cost(model)
+    assert operations(result) <= operations(model)
+    assert work(result, feeds[0]) <= SLACK * work(model, feeds[0])
     assert ops(result)["Conv"] <= ops(model)["Conv"] + ops(model)["AveragePool"]
 
 

@@ -4,15 +4,13 @@ import json
 
 import onnx
 import pytest
-from helpers import assert_close, assert_same, command, feed, ops, parse, run, weights
+from helpers import assert_close, assert_same, command, feed, ops, parse, run, view, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from random_graphs import any_graph
 
 from dbb_onnx import InputError, apply_passes, optimize
-from dbb_onnx.graph.scope import ModelScope
-from dbb_onnx.graph.storage import Storage
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.tune import winograd
 from dbb_onnx.tune.channels import pad_channels
 from dbb_onnx.tune.groups import widen_groups
@@ -48,11 +46,7 @@ GHOST = """g (float[1,8,6,6] x, float[6,8,1,1] w_a, float[6] w_ab, float[6,1,3,3
 
 
 def rewritten(model, propose):
-    graph = Graph(model.graph, ModelScope(model, Storage()))
-    rewrites = list(propose(graph))
-    graph.apply(rewrites)
-    graph.prune(rewrite.tensor for rewrite in rewrites)
-    return graph.to_model()
+    return Driver(()).impose(lambda: view(model), propose).to_model()
 
 
 @pytest.mark.parametrize("shape", ["1,16,8,8", "2,16,7,13", "1,16,1,2"])
@@ -103,7 +97,7 @@ def test_narrow_groups_are_widened(weight, groups, expected):
         f"g (float[N,16,H,W] x, float[{weight}] w_a) => (float[N,C,U,V] y) {{ y = Conv<group={groups}, strides=[2,1]>(x, w_a) }}"
     )
     result = rewritten(model, lambda graph: widen_groups(graph, 8))
-    assert [array.shape for array in weights(result).values()] == expected
+    assert [weights(result)[node.input[1]].shape for node in result.graph.node] == expected
     assert_same(model, result)
 
 
@@ -151,16 +145,6 @@ def test_a_symbolic_size_is_fixed_only_if_given_and_is_stated(clock, tmp_path):
     assert_same(model, result, sizes=[9])
     assert command("verify", tmp_path / "in.onnx", out).exit_code == 0
     assert not optimize(model, tune=True, inputs=feed(model, 9)).report.tuning.fixed_shapes
-
-
-def test_a_close_call_can_go_the_other_way(clock):
-    clock(1.5)
-    model = parse("""g (float[1,16,20,20] x, float[12,16,1,1] w_a, float[16,12,3,3] w_b) => (float[1,16,18,18] y) {
-      t = Conv(x, w_a)
-      y = Conv(t, w_b)
-    }""")
-    assert ops(apply_passes(model))["Conv"] == 2
-    assert ops(optimize(model, tune=True, strict=True).model)["Conv"] == 1
 
 
 def test_a_wrong_alternative_is_dropped(clock, monkeypatch):

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-from dbb_onnx.linear.merger import Merger
 from helpers import BLOCK, SAMPLE, assert_same, command, ops, parse, weights
 from onnx import numpy_helper
 
 from dbb_onnx import InputError, VerificationError, apply_passes, optimize, runtime, verify
+from dbb_onnx.pipeline import driver
 from dbb_onnx.testing import assert_equivalent
 
 
@@ -55,15 +55,21 @@ def with_tail(tail, output="float[N,6,H,W] z", inputs=""):
 
 def plant(monkeypatch, fault):
     """Make every merge go wrong in this way."""
-    honest = Merger.rewrites
+    honest = driver.emit
 
-    def rewrites(merger):
-        for rewrite in (planned := honest(merger)):
-            conv = rewrite.nodes[-1]
-            fault(*(rewrite.constants[name] for name in conv.input[1:]), conv)
-        return planned
+    def emit(form, build):
+        name = honest(form, build)
+        conv = build.nodes[-1]
+        arrays = [tensor.value().copy() for tensor in conv.inputs[1:]]
+        fault(*arrays, conv.proto)
+        planted = {
+            tensor.name: build.constant("planted", array) for tensor, array in zip(conv.inputs[1:], arrays, strict=True)
+        }
+        conv.proto.input[:] = [planted.get(each, each) for each in conv.proto.input]
+        conv.inputs, conv.arity = [build[each] for each in conv.proto.input], len(conv.proto.input)
+        return name
 
-    monkeypatch.setattr(Merger, "rewrites", rewrites)
+    monkeypatch.setattr(driver, "emit", emit)
 
 
 def mutated(model, fault):
@@ -131,7 +137,7 @@ def test_a_failure_names_the_tolerance_that_would_pass():
 
 def test_a_whole_model_that_fails_is_not_written(monkeypatch, tmp_path):
     plant(monkeypatch, one_wrong_weight)
-    monkeypatch.setattr("dbb_onnx.checks.regions.RegionCheck.__call__", lambda self, graph, rewrites: rewrites)
+    monkeypatch.setattr("dbb_onnx.checks.regions.RegionCheck.add", lambda self, graph, rewrites: None)
     onnx.save(parse(BLOCK), tmp_path / "in.onnx")
     result = command("optimize", tmp_path / "in.onnx", tmp_path / "out.onnx")
     assert (result.exit_code, list(tmp_path.iterdir())) == (1, [tmp_path / "in.onnx"])

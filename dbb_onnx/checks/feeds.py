@@ -13,8 +13,8 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.errors import InputError, Refusal
+from dbb_onnx.graph.context import InputShapes
 from dbb_onnx.graph.facts import REALS, Fact, input_fact
-from dbb_onnx.graph.scope import InputShapes
 
 Feed: TypeAlias = dict[str, Array]
 Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]

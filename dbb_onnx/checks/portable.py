@@ -8,9 +8,9 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from dbb_onnx.algebra.kernel import epsilon, widened
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess
-from dbb_onnx.graph import protos
-from dbb_onnx.graph.scope import InputShapes, ModelScope
-from dbb_onnx.graph.storage import Storage
+from dbb_onnx.files import protos
+from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.graph.windows import read_window
 
@@ -28,12 +28,12 @@ def as_float32(model: ModelProto, storage: Storage, types: Collection[int], shak
             if shaken and array.ndim > 1:
                 array = widened(array) * (1 + random.uniform(-0.5, 0.5, array.shape) * epsilon(array.dtype))
             tensor.CopyFrom(numpy_helper.from_array(array.astype(np.float32), tensor.name))
-    for scope in protos.all_scopes(copy):
-        declared = [*scope.value_info, *((*scope.input, *scope.output) if isinstance(scope, GraphProto) else ())]
+    for graph in protos.all_graphs(copy):
+        declared = [*graph.value_info, *((*graph.input, *graph.output) if isinstance(graph, GraphProto) else ())]
         for value in declared:
             if value.type.tensor_type.elem_type in types:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
-        for attribute in (attribute for node in scope.node for attribute in node.attribute):
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
             if attribute.name in ("to", "dtype") and attribute.i in types:
                 attribute.i = TensorProto.FLOAT
     return copy
@@ -55,7 +55,7 @@ def with_explicit_pads(model: ModelProto, storage: Storage, shapes: InputShapes)
     """Valid at these input shapes only."""
     copy = ModelProto()
     copy.CopyFrom(model)
-    pending = [Graph(copy.graph, ModelScope(copy, storage, input_shapes=shapes))]
+    pending = [Graph(copy.graph, Context(copy, storage, input_shapes=shapes))]
     for graph in pending:
         for node in graph.nodes:
             pending += graph.bodies(node)

@@ -18,10 +18,10 @@ from dbb_onnx.checks import portable
 from dbb_onnx.checks.compare import Verdict, compare, worst
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
+from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import REALS, Fact
 from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.storage import Storage
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.record import Mismatch, Verification
 
@@ -106,7 +106,7 @@ class RegionCheck:
         self._wrong: list[tuple[str, str]] = []
 
     def add(self, graph: Graph, rewrites: Sequence[Rewrite]) -> None:
-        self._opsets = graph.scope.model.opset_import
+        self._opsets = graph.context.model.opset_import
         for rewrite in (rewrite for rewrite in rewrites if rewrite.results and rewrite.tensor.producer):
             region = _Region(graph, rewrite)
             if region.tidies:

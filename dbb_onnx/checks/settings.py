@@ -37,10 +37,11 @@ class Settings:
     custom_ops: Sequence[str]
     rtol: float | None
     atol: float | None
+    strict: bool  # a gap is a failure
 
     @staticmethod
     def checked(
-        providers: Sequence[str], custom_ops: Sequence[str], rtol: float | None, atol: float | None
+        providers: Sequence[str], custom_ops: Sequence[str], rtol: float | None, atol: float | None, strict: bool
     ) -> "Settings":
         for name, value in (("rtol", rtol), ("atol", atol)):
             if value is not None and not (isfinite(value) and value >= 0):
@@ -51,7 +52,7 @@ class Settings:
             if problem := runtime.library_problem(library):
                 raise InputError(f"The operator library '{library}' does not load: {problem}.")
         chosen = providers or (["cpu"] if runtime.cuda_problem() else ["cpu", "cuda"])
-        return Settings(list(dict.fromkeys(chosen)), custom_ops, rtol, atol)
+        return Settings(list(dict.fromkeys(chosen)), custom_ops, rtol, atol, strict)
 
     def tolerance(self, types: Collection[int]) -> Tolerance:
         default = max((_RTOL[dtype] for dtype in types if dtype in _RTOL), default=_RTOL[TensorProto.FLOAT])

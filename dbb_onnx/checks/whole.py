@@ -14,10 +14,10 @@ from dbb_onnx.checks.feeds import Feed, make_feeds, required_inputs
 from dbb_onnx.checks.settings import Settings, Tolerance
 from dbb_onnx.checks.stages import stages
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph import protos
-from dbb_onnx.graph.loading import loadable
-from dbb_onnx.graph.scope import InputShapes
-from dbb_onnx.graph.storage import Storage
+from dbb_onnx.files import protos
+from dbb_onnx.files.loading import loadable
+from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph.context import InputShapes
 from dbb_onnx.report.record import Comparison, Counts, Mismatch
 
 Values = dict[str, Any]
@@ -169,7 +169,7 @@ class _Run:
         if self.widened:
             model = portable.as_float32(model, storage, self.widened)
             feeds = [portable.feed_as_float32(feed, self.widened) for feed in feeds]
-        if not any(portable.has_same_with_dilation(node) for scope in protos.all_scopes(model) for node in scope.node):
+        if not any(portable.has_same_with_dilation(node) for graph in protos.all_graphs(model) for node in graph.node):
             return self._run(model, storage, feeds)
         self._note("SAME padding with dilation was run as explicit padding")
         padded = (

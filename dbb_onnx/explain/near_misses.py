@@ -26,8 +26,8 @@ def near_misses(graph: Graph, planner: Planner, refusals: Mapping[Node, Refusal]
     """In the graph's order, one for a node at most."""
     found: dict[Node | None, NearMiss] = {}
     for node, miss in (
-        *_told(graph, refusals),
         *_refused(planner),
+        *_told(graph, refusals),
         *_shared(planner),
         *_weighed(planner),
         *_not_linear(graph, planner),

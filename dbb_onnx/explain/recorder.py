@@ -37,7 +37,7 @@ class Recorder:
         self._misses: dict[str, list[NearMiss]] = {}  # for each graph
 
     def start(self, graph: Graph) -> None:
-        model, path = graph.scope.model, graph.scope.storage.model
+        model, path = graph.context.model, graph.context.storage.model
         self.report, self._misses = Report(path.name if path else model.graph.name or "model", before=count(graph)), {}
         for value in model.graph.input:
             if not is_static(shape := graph.tensors[value.name].fact.shape or ()):

@@ -1,1 +1,1 @@
-"""ONNX files, and a view of their graphs that knows shapes and constants and can be edited."""
+"""A view of a model's graphs that knows shapes and constants, and the means to match and rewrite it."""

@@ -11,7 +11,7 @@ from onnx import NodeProto, helper
 
 from dbb_onnx.algebra import kernel
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.graph import protos
+from dbb_onnx.files import protos
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.operators import FILTER_OPS
 from dbb_onnx.graph.rewrite import Rewrite
@@ -22,7 +22,7 @@ class Builder:
     """The last node added computes `tensor`, in place of the nodes in `replaced`."""
 
     def __init__(self, graph: Graph, tensor: Tensor, replaced: Sequence[Node]) -> None:
-        self.graph, self.tensor, self.replaced, self.opset = graph, tensor, replaced, graph.scope.opset
+        self.graph, self.tensor, self.replaced, self.opset = graph, tensor, replaced, graph.context.opset
         self.nodes: list[Node] = []
         self._tensors: dict[str, Tensor] = {}
 
@@ -42,7 +42,7 @@ class Builder:
 
     def add(self, proto: NodeProto) -> list[str]:
         """The node and its outputs are given fresh names."""
-        fresh_name = self.graph.scope.fresh_name
+        fresh_name = self.graph.context.fresh_name
         proto.name = fresh_name(f"{self.module}/Merged{proto.op_type}")
         proto.output[:] = [name and fresh_name(f"{proto.name}_output") for name in proto.output]
         reads = [self[name] for name in (*proto.input, *protos.captured_names(proto))]
@@ -71,7 +71,7 @@ class Builder:
 
     def constant(self, role: str, array: Array) -> str:
         """Equal constants are stored once."""
-        name = self.graph.scope.fresh_name(f"{self.module}/merged_{role}")
+        name = self.graph.context.fresh_name(f"{self.module}/merged_{role}")
         tensor = self.graph.first_equal(Tensor.holding(name, np.asarray(array)))
         self._tensors[tensor.name] = tensor
         return tensor.name
@@ -87,13 +87,12 @@ class Builder:
         """`results` names the new value of `tensor` if it is not the last node's, or those of several tensors."""
         if isinstance(results, str):
             results = {self.tensor: results or self.nodes[-1].outputs[0].name}
-        unclaimed, values = {tensor for node in self.nodes for tensor in node.outputs}, {}
-        made = set(unclaimed)
+        made = {tensor for node in self.nodes for tensor in node.outputs}
+        unclaimed, values = set(made), dict[Tensor, Tensor]()
         for old, name in results.items():
             new = self[name]
-            if new not in unclaimed and (
-                new in made or new in values.values() or not self.graph.can_hand_over(old, new)
-            ):
+            is_taken = new in made or new in values.values()
+            if new not in unclaimed and (is_taken or old.protected or not self.graph.can_hand_over(old, new)):
                 new = self[self.node("Identity", name)]
             unclaimed.discard(new)
             values[old] = new

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from onnx import GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, helper, numpy_helper
 
 from dbb_onnx.algebra.size import guess
-from dbb_onnx.graph import protos
+from dbb_onnx.files import protos
 from dbb_onnx.graph.facts import Fact
 from dbb_onnx.graph.nodes import Node, Tensor
 
@@ -46,8 +46,10 @@ class Excerpt(NamedTuple):
             if name in stored:
                 graph.initializer.add().CopyFrom(stored[name])
             else:
-                dims = fact.shape and [dim if isinstance(dim, int) else None for dim in fact.shape]
-                graph.input.append(helper.make_tensor_value_info(name, fact.dtype, dims))
+                dims = [dim if isinstance(dim, int) else None for dim in fact.shape or ()]
+                graph.input.append(
+                    helper.make_tensor_value_info(name, fact.dtype, None if fact.shape is None else dims)
+                )
         graph.output.extend(map(helper.make_empty_tensor_value_info, dict.fromkeys(self.outputs)))
         return ModelProto(ir_version=10, graph=graph, opset_import=opsets)
 

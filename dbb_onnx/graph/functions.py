@@ -6,7 +6,7 @@ from typing import TypeAlias
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs
 
 from dbb_onnx import limits
-from dbb_onnx.graph import protos
+from dbb_onnx.files import protos
 
 Key: TypeAlias = tuple[str, str, str]
 
@@ -43,14 +43,14 @@ class Functions:
         return found
 
     def _calls(self, top: GraphProto | FunctionProto) -> set[Key]:
-        return {_key(node) for scope in protos.scopes(top) for node in scope.node} & self._all.keys()
+        return {_key(node) for graph in protos.graphs_in(top) for node in graph.node} & self._all.keys()
 
     def _size(self, key: Key, depth: int) -> float:
         """The number of nodes after expansion; infinite where the body cannot stand in the main graph."""
         if key not in self._sizes:
             function = self._all[key]
             self._sizes[key] = float("inf")  # which is also the answer for a function that calls itself
-            nodes = [node for scope in protos.scopes(function) for node in scope.node]
+            nodes = [node for graph in protos.graphs_in(function) for node in graph.node]
             versions = {opset.domain: opset.version for opset in function.opset_import}
             same_opsets = all(self._means_the_same(node, versions.get(node.domain)) for node in nodes)
             if same_opsets and depth < limits.NESTING and not set(function.input) & set(function.output):
@@ -69,19 +69,19 @@ class Functions:
             return False
 
     def _body(self, call: NodeProto) -> list[NodeProto]:
-        function, scope = self._all[_key(call)], call.name or call.op_type
+        function, prefix = self._all[_key(call)], call.name or call.op_type
         names = dict.fromkeys(("", *function.input), "") | dict(zip(function.input, call.input, strict=False))
         names |= {formal: actual for formal, actual in zip(function.output, call.output, strict=False) if actual}
         arguments = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}
 
         def rename(name: str) -> str:
             if name not in names:
-                names[name] = self._fresh_name(f"{scope}/{name}")
+                names[name] = self._fresh_name(f"{prefix}/{name}")
             return names[name]
 
         body = GraphProto(node=protos.renamed(function.node, rename))
-        for node in [node for graph in protos.scopes(body) for node in graph.node]:
-            node.name = node.name and self._fresh_name(f"{scope}/{node.name}")
+        for node in [node for graph in protos.graphs_in(body) for node in graph.node]:
+            node.name = node.name and self._fresh_name(f"{prefix}/{node.name}")
             _bind(node, arguments)
         return [inner for node in body.node for inner in (self._body(node) if _key(node) in self._all else [node])]
 

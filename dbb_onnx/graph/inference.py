@@ -14,13 +14,14 @@ from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Lazy
 from dbb_onnx.algebra.size import Dim, Shape, Size, disputed, is_static, unknown
 from dbb_onnx.errors import Disputed, InputError, Refusal
-from dbb_onnx.graph import operators, protos
+from dbb_onnx.files import protos
+from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import operators
 from dbb_onnx.graph.constants import MISFITS, NEVER_FOLDED, evaluate_sizes, evaluator
 from dbb_onnx.graph.facts import INDICES, READABLE, SMALL, Fact
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
 from dbb_onnx.graph.shapes import SHAPE_RULES
-from dbb_onnx.graph.storage import Storage
 
 # Their results can be of any size, however small their operands.
 _GROWING = frozenset({"ConstantOfShape", "Expand", "Pad", "Range", "Tile"})
@@ -41,8 +42,10 @@ class Inference:
         return Fact(tensor.data_type, shape, Lazy(self.storage.read, tensor, keep=prod(shape) <= SMALL))
 
     def outputs(self, node: Node) -> list[Fact]:
-        self._check_arity(node)
-        if node.is_custom or node.has_bodies or node.obstacle:
+        if node.is_custom or node.has_bodies:
+            return [UNKNOWN] * len(node.outputs)
+        if node.obstacle:
+            self._check_arity(node)
             return [UNKNOWN] * len(node.outputs)
         attributes = node.proto.attribute
         if node.op == "Constant" and attributes and prod(attributes[0].t.dims) > SMALL:
@@ -61,6 +64,7 @@ class Inference:
         return fact if fact.is_known else self._interned.setdefault((fact.dtype, fact.shape), fact)
 
     def _work_out(self, node: Node) -> list[Fact]:
+        self._check_arity(node)
         if node.op == "Constant":
             return [self._constant(node)]
         operands = [tensor.fact for tensor in node.operands if tensor.name]
@@ -102,7 +106,7 @@ class Inference:
 
     def _check_arity(self, node: Node) -> None:
         """Passes take the operands that an operator requires for granted."""
-        if not node.is_custom and (schema := operators.schema(node.op, self.opset)):
+        if schema := operators.schema(node.op, self.opset):
             given = all(tensor.name for tensor in node.inputs[: schema.min_input])
             if not (given and schema.min_input <= node.arity <= schema.max_input and node.outputs):
                 raise InputError(f"Node '{node.label}' has too few or too many operands; export the model again.")

@@ -15,9 +15,9 @@ from onnx_graphsurgeon.util.misc import SynchronizedList
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import Refusal
+from dbb_onnx.files.protos import CONTROL_FLOW, STANDARD_DOMAINS
 from dbb_onnx.graph import operators
 from dbb_onnx.graph.facts import Fact
-from dbb_onnx.graph.protos import CONTROL_FLOW, STANDARD_DOMAINS
 
 UNKNOWN = Fact()
 
@@ -125,6 +125,7 @@ class Node(_ByIdentity, gs.Node):
 
     op: str
     name: str
+    domain: str | None  # type: ignore[assignment]
     inputs: list[Tensor]  # type: ignore[assignment]
     outputs: list[Tensor]  # type: ignore[assignment]
     call: Call | None = None
@@ -158,7 +159,7 @@ class Node(_ByIdentity, gs.Node):
             self.call.intact = False
 
     @property
-    def attrs(self) -> dict[str, Any]:  # type: ignore[override]
+    def attrs(self) -> dict[str, Any]:
         """graphsurgeon's name for them."""
         return self.attributes
 

@@ -22,7 +22,7 @@ POINTWISE = frozenset(
 
 @cache
 def schema(op: str, opset: int) -> defs.OpSchema | None:
-    return defs.get_schema(op, opset) if defs.has(op, opset) else None
+    return defs.get_schema(op, opset) if isinstance(op, str) and defs.has(op, opset) else None
 
 
 def obstacle(node: NodeProto, opset: int) -> Refusal | None:
@@ -32,7 +32,7 @@ def obstacle(node: NodeProto, opset: int) -> Refusal | None:
 
 @cache
 def _obstacle(op: str, opset: int, *attributes: tuple[str, int]) -> Refusal | None:
-    found = schema(op, opset) if isinstance(op, str) else None
+    found = schema(op, opset)
     if opset > CHECKED_OPSET and (
         not found or found.since_version > CHECKED_OPSET or opset > defs.onnx_opset_version()
     ):
@@ -42,7 +42,7 @@ def _obstacle(op: str, opset: int, *attributes: tuple[str, int]) -> Refusal | No
         )
     if found is None:
         return Refusal(f"opset {opset} has no {op}")
-    allowed = {(name, int(attribute.type)) for name, attribute in found.attributes.items()}
+    allowed = {(name, int(each.type)) for name, each in found.attributes.items()}  # type: ignore[call-overload]
     required = {name for name, attribute in found.attributes.items() if attribute.required}
     if not (allowed >= set(attributes) and required <= dict(attributes).keys()):
         return Refusal(f"its attributes are not those of {op} at opset {opset}")

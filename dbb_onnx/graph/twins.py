@@ -7,8 +7,8 @@ from hashlib import sha256
 import numpy as np
 from onnx import TensorProto
 
+from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.nodes import Tensor
-from dbb_onnx.graph.storage import Storage
 
 HEAD = 256  # bytes, which tell nearly all weights apart
 

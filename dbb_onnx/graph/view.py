@@ -14,19 +14,20 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph import hints, protos
+from dbb_onnx.files import protos
+from dbb_onnx.graph import hints
+from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.facts import Fact, hinted_fact, input_fact
 from dbb_onnx.graph.nodes import Call, Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.scope import ModelScope
 from dbb_onnx.graph.twins import Twins
 
 T = TypeVar("T")
 
 
 class Graph:
-    def __init__(self, proto: GraphProto, scope: ModelScope, outer: "Graph | None" = None, place: str = "") -> None:
-        self.proto, self.scope, self.outer = proto, scope, outer
+    def __init__(self, proto: GraphProto, context: Context, outer: "Graph | None" = None, place: str = "") -> None:
+        self.proto, self.context, self.outer = proto, context, outer
         self.place = place  # tells it from the model's other graphs
         self.tensors: dict[str, Tensor] = {}
         self.removed: list[Node] = []
@@ -41,7 +42,7 @@ class Graph:
             for a in proto.quantization_annotation
             for n in (a.tensor_name, *(p.value for p in a.quant_parameter_tensor_names))
         ]
-        for name in [*scope.keep, *annotated]:
+        for name in [*context.keep, *annotated]:
             if name in self.tensors:
                 self.tensors[name].protected = True
         for value in proto.output:
@@ -49,12 +50,12 @@ class Graph:
         self.infer_all()
 
     def _read_inputs(self) -> None:
-        scope, overridable = self.scope, set(self.scope.trainable)
+        context, overridable = self.context, set(self.context.trainable)
         for value in self.proto.input:
-            given = scope.input_shapes.get(value.name)
+            given = context.input_shapes.get(value.name)
             self._define(value.name).fact = hinted_fact(value.type) if self.outer else input_fact(value.type, given)
             # Up to IR 3 every initializer is listed as an input, and is a constant all the same.
-            if scope.model.ir_version > 3 or self.outer:
+            if context.model.ir_version > 3 or self.outer:
                 overridable.add(value.name)
         for initializer in self.proto.initializer:
             tensor = self.tensors.get(initializer.name) or self._define(initializer.name)
@@ -62,14 +63,14 @@ class Graph:
             if tensor.name in overridable:
                 tensor.protected = True
             else:
-                tensor.fact = scope.inference.stored(initializer)
+                tensor.fact = context.inference.stored(initializer)
         for sparse in self.proto.sparse_initializer:
             if sparse.values.name not in self.tensors:
                 self._define(sparse.values.name).fact = Fact(sparse.values.data_type, tuple(sparse.dims))
 
     def _read_nodes(self) -> None:
         for proto, reads in _in_order(self.proto.node):
-            body = self.scope.functions.expand(proto) if self.scope.functions else None
+            body = self.context.functions.expand(proto) if self.context.functions else None
             if not body:
                 self._nodes.append(self._link(proto, reads))
                 continue
@@ -98,7 +99,7 @@ class Graph:
 
     def _link(self, proto: NodeProto, reads: Iterable[str]) -> Node:
         inputs = [self.tensors.get(name) or self._find(name, f"Node '{proto.name or proto.op_type}'") for name in reads]
-        node = Node(proto, inputs, [self._define(name) for name in proto.output], self.scope.opset)
+        node = Node(proto, inputs, [self._define(name) for name in proto.output], self.context.opset)
         node.attach()
         return node
 
@@ -115,7 +116,7 @@ class Graph:
 
     def infer(self, node: Node) -> None:
         from_data = node.op != "Shape" and any(tensor.is_data for tensor in node.inputs)
-        for tensor, fact in zip(node.outputs, self.scope.inference.outputs(node), strict=False):
+        for tensor, fact in zip(node.outputs, self.context.inference.outputs(node), strict=False):
             if fact.shape is None and tensor.name in self._declarations:
                 hinted = hinted_fact(self._declarations[tensor.name])
                 fact = Fact(fact.dtype or hinted.dtype, hinted.shape or None)
@@ -139,7 +140,7 @@ class Graph:
     def inner_names(self) -> set[str]:
         """Names in subgraphs. This graph may reuse them further down, so their definitions here must not move up."""
         bodies = [body for node in self._nodes if node.has_bodies for body in protos.bodies(node.proto)]
-        inner = [graph for body in bodies for graph in protos.scopes(body) if isinstance(graph, GraphProto)]
+        inner = [graph for body in bodies for graph in protos.graphs_in(body) if isinstance(graph, GraphProto)]
         return set().union(*map(protos.defined_names, inner))
 
     def can_hand_over(self, old: Tensor, new: Tensor) -> bool:
@@ -187,7 +188,7 @@ class Graph:
         """Take a tensor from its node, and return the unread one that the node writes instead."""
         node = tensor.producer
         assert node is not None
-        stub = self._define(self.scope.fresh_name(f"{tensor.name}_unused") if len(node.outputs) > 1 else "")
+        stub = self._define(self.context.fresh_name(f"{tensor.name}_unused") if len(node.outputs) > 1 else "")
         stub.fact, node.outputs[node.outputs.index(tensor)] = tensor.fact, stub
         node.touch()
         return stub
@@ -231,7 +232,7 @@ class Graph:
 
     def bodies(self, node: Node) -> list["Graph"]:
         bodies = protos.bodies(node.proto) if node.has_bodies else []
-        return [Graph(body, self.scope, self, f"{self.place}/{node.label}/{at}") for at, body in enumerate(bodies)]
+        return [Graph(body, self.context, self, f"{self.place}/{node.label}/{at}") for at, body in enumerate(bodies)]
 
     def rewrite_bodies(self, rewrite: Callable[["Graph"], bool]) -> bool:
         """Call `rewrite` on a view of each subgraph, and keep those that it says it changed."""
@@ -254,7 +255,7 @@ class Graph:
 
     def to_model(self) -> ModelProto:
         """The model with this as its main graph, less the functions whose every call was merged away."""
-        source, functions, model = self.scope.model, self.scope.functions, ModelProto()
+        source, functions, model = self.context.model, self.context.functions, ModelProto()
         protos.copy_fields(source, model, {"graph", "functions"})
         self.write(model.graph)
         if functions:
@@ -280,7 +281,7 @@ class Graph:
                 target.node.append(node.call.proto)
 
     def _write_constant(self, target: GraphProto, name: str, array: Array, dtype: int) -> None:
-        if self.scope.model.ir_version > 3:
+        if self.context.model.ir_version > 3:
             tensor = target.initializer.add()
         elif self.outer:  # where an initializer would have to be an input, which changes the body's signature
             attribute = target.node.add(op_type="Constant", output=[name]).attribute.add(name="value", type="TENSOR")
@@ -294,7 +295,7 @@ class Graph:
 
 def _twins(graph: Graph) -> Twins:
     usable = (tensor for tensor in graph.tensors.values() if tensor.name not in graph.inner_names)
-    return Twins(usable, graph.scope.storage)
+    return Twins(usable, graph.context.storage)
 
 
 def _can_rename(tensor: Tensor) -> bool:

@@ -101,8 +101,8 @@ def _spread_layouts(ops: dict[Tensor, LinearOp]) -> dict[Tensor, Layout]:
     queue = deque(sorted(layouts, key=lambda tensor: not ops[tensor].is_filter))
     while queue:
         tensor = queue.popleft()
-        layout, op = layouts[tensor], ops.get(tensor)
-        neighbours = [(operand, op.input_layout(layout)) for operand in op.inputs] if op else []
+        layout, maker = layouts[tensor], ops.get(tensor)
+        neighbours = [(operand, maker.input_layout(layout)) for operand in maker.inputs] if maker else []
         for reader in readers[tensor]:
             perm = ops[reader].perm
             neighbours.append((reader, tuple(map(perm.index, layout)) if perm else layout))

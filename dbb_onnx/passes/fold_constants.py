@@ -15,17 +15,18 @@ def fold(node: Node, graph: Graph) -> Rewrite | None:
     needed = [tensor for tensor in node.outputs if tensor.is_needed]
     if node.op == "Constant" or not needed or not all(tensor.fact.constant for tensor in needed):
         return None
-    if any(tensor.protected or tensor.name in graph.inner_names for tensor in needed):
-        return None
     if not _is_storable(node):
         raise Refusal("storing its result would make the file larger")
-    if all(_is_storable(reader) for tensor in needed for reader in tensor.readers):
+    if any(tensor.protected or tensor.name in graph.inner_names for tensor in needed):
+        return None
+    readers = (reader for tensor in needed for reader in tensor.readers)
+    if all(_is_storable(reader) and not any(tensor.protected for tensor in reader.outputs) for reader in readers):
         return None  # only the last node of a constant subgraph is computed
     return Rewrite({tensor: Tensor.holding("", tensor.value()) for tensor in needed}, [node])
 
 
 def _is_storable(node: Node) -> bool:
-    if node.in_call or not all(tensor.fact.constant and not tensor.protected for tensor in node.outputs):
+    if node.in_call or not all(tensor.fact.constant for tensor in node.outputs):
         return False
     made, read = (sum(t.fact.bytes for t in side if t.fact.constant) for side in (node.outputs, node.inputs))
     return made <= max(read, MOST_GROWTH)
@@ -35,7 +36,7 @@ def fix_target(reshape: Node, graph: Graph) -> Rewrite | None:
     """A Reshape's symbolic sizes as 0, "the input's", or -1, "the rest". The Shape that gave them then pins nothing."""
     sizes, dims = reshape.inputs[1].fact.sizes, reshape.inputs[0].fact.shape or ()
     # With a constant target, a runtime would hold ONNX's wrong size against it as it loads the model.
-    if sizes is None or sizes.ndim != 1 or graph.scope.inference.has_disputes:
+    if sizes is None or sizes.ndim != 1 or graph.context.inference.has_disputes:
         return None
     target: list[Dim] = sizes.tolist()
     fixed = [size for size in target if isinstance(size, int)]

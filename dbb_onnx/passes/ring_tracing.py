@@ -168,6 +168,8 @@ def _compute(node: Node, operands: list[Any]) -> Array:
 
 
 def _ring_round(markers: Array, result: Array) -> Ring:
+    if result.ndim != markers.ndim or not result.size:
+        raise Refusal("it is not its input inside a constant ring")
     corner = np.unravel_index(np.argmax(result == MARKER), result.shape)
     amounts = [
         (int(at), outer - inner - int(at)) for at, inner, outer in zip(corner, markers.shape, result.shape, strict=True)

@@ -163,14 +163,13 @@ class Driver:
             if self.recorder:
                 self.recorder.planned(rewrite, planner, option)
             rewrites.append(rewrite)
-        for rewrite, refusal in self._admit(graph, rewrites):
-            frozen[rewrite.tensor.name] = rewrite.replaced[-1], refusal
+        frozen |= {rewrite.tensor.name: (rewrite.replaced[-1], why) for rewrite, why in self._admit(graph, rewrites)}
         return planner
 
     def _is_allowed(self, graph: Graph, rewrite: Rewrite, is_users: bool = False) -> bool:
         try:
             if not is_users:
-                _check_operators(rewrite, graph.scope.opset)
+                _check_operators(rewrite, graph.context.opset)
         except Refusal as refusal:
             self._refusals.setdefault(rewrite.replaced[-1], refusal)
             return False

@@ -7,7 +7,7 @@ from onnx import NodeProto
 
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.size import volume
-from dbb_onnx.graph import protos
+from dbb_onnx.files import protos
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.operators import FILTER_OPS
 from dbb_onnx.graph.rewrite import Rewrite
@@ -15,7 +15,7 @@ from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import filter_form
 
 TENSOR_BYTES = 32  # a stored tensor's name and shape
-FREE_BYTES = 512  # too few to matter, as for a new bias
+FREE_BYTES = 2048  # too few to matter, as for a new bias
 FREE_SHARE = 0.015  # of the bytes replaced; or, for all that grow in one round, of the whole model's
 
 
@@ -77,7 +77,7 @@ def groups(rewrites: Sequence[Rewrite]) -> list[list[Rewrite]]:
 def _shareable(rewrite: Rewrite) -> Iterator[object]:
     yield from (node for node in rewrite.replaced if node.outputs[0].is_data)
     read = (tensor for node in (*rewrite.replaced, *rewrite.nodes) for tensor in node.inputs)
-    yield from (tensor.fact for tensor in read if tensor.fact.constant and tensor.fact.bytes > FREE_BYTES // 4)
+    yield from (tensor.fact for tensor in read if tensor.fact.constant and tensor.fact.bytes > FREE_BYTES // 8)
 
 
 def _left_unread(rewrites: Sequence[Rewrite], read: set[Tensor]) -> tuple[list[Node], set[Tensor]]:

@@ -103,7 +103,7 @@ def pad_channels(graph: Graph, block: int) -> Iterator[Rewrite]:
     """One rewrite, whose results are the tensors at which the padding ends."""
     roles = {node: role for node in graph.nodes if (role := _role(node))}
     orders = _orders(graph, roles, block)
-    gates = {node: gate for node in roles if graph.scope.opset >= 13 and (gate := _gate(node))}
+    gates = {node: gate for node in roles if graph.context.opset >= 13 and (gate := _gate(node))}
     nodes = [n for n in roles if n.outputs[0] in orders or n.inputs[0] in orders or n.op == "ReduceMean" or n in gates]
     if not nodes:
         return

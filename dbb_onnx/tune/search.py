@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -13,19 +13,20 @@ from onnx import ModelProto, helper
 
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import Settings
-from dbb_onnx.errors import Refusal
+from dbb_onnx.checks.timing import Target, race
+from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import multiply_adds
 from dbb_onnx.explain.recorder import Recorder, chained
+from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.scope import ModelScope
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.pipeline.driver import Driver
-from dbb_onnx.report.record import Choice, Comparison, Report, Tuning, Verification
+from dbb_onnx.pipeline.job import Job, Result
+from dbb_onnx.report.record import Choice, Tuning, Verification
 from dbb_onnx.report.wording import spelled_shapes
 from dbb_onnx.runtime import RunError
-from dbb_onnx.timing import Target, race
 from dbb_onnx.tune import winograd
 from dbb_onnx.tune.channels import pad_channels
 from dbb_onnx.tune.groups import widen_groups
@@ -39,51 +40,51 @@ FIXED_SHAPES = "dbb_onnx.fixed_input_shapes"
 log = logging.getLogger("dbb_onnx")
 
 
-class Candidate(NamedTuple):
-    model: ModelProto
-    report: Report
+class TuneOptions(NamedTuple):
+    provider: str
+    threads: int
+    seconds: float
+
+    @staticmethod
+    def checked(tune: bool, providers: Sequence[str], threads: int, seconds: float) -> "TuneOptions | None":
+        if tune and len(set(providers)) > 1:
+            raise InputError("Tuning is for one provider; give just one.")
+        if not tune and (threads, seconds) != (0, 60.0):
+            raise InputError("Threads and a time budget are for tuning; add --tune or drop them.")
+        return TuneOptions(providers[0] if providers else "cpu", threads, seconds) if tune else None
 
 
 class Search:
     """Without `settings`, nothing is verified."""
 
-    def __init__(
-        self,
-        scope: ModelScope,
-        target: Target,
-        may_fix: Collection[str],
-        seconds: float,
-        settings: Settings | None,
-    ) -> None:
-        self.scope, self.target = scope, target
+    def __init__(self, job: Job, options: TuneOptions, settings: Settings | None) -> None:
+        self.job, self.settings = job, settings
+        self.target = Target(options.provider, options.threads, job.shapes)
         # A region that fails is an alternative less, and no fault in the output.
         self.check = RegionCheck(settings, Verification()) if settings else None
-        self.may_fix = set(may_fix)  # the inputs whose size the user has named
-        self.seconds, self.deadline = seconds, perf_counter() + seconds
-        self.tuning = Tuning(target.provider, target.threads)
+        self.seconds, self.deadline = options.seconds, perf_counter() + options.seconds
+        self.tuning = Tuning(options.provider, options.threads)
         self._slowest_race = 0.0
 
-    def run(
-        self, default: Candidate, verification: Verification, compare: Callable[[Candidate], list[Comparison]]
-    ) -> Candidate:
+    def run(self, default: Result) -> Result:
         """`default` itself unless something is clearly faster and, where we verify, compares equal in full."""
         best = self._fastest(default)
         if self.check and (failure := Verification(faults=self.check.verification.faults).failure()):
             self.tuning.notes.append(f"an alternative was dropped. {failure.removesuffix('.')}")
-        comparisons = compare(best) if best is not default else []
+        comparisons = self.job.compare(best, self.settings) if best is not default and self.settings else []
         if failure := Verification(comparisons).failure():
             self.tuning.notes.append(f"a faster model was dropped. {failure.removesuffix('.')}")
             best = default
         if best is default:
             self.tuning = Tuning(self.target.provider, self.target.threads, notes=self.tuning.notes)
-        else:
-            verification.comparisons = comparisons
-            if any(entry.key == FIXED_SHAPES for entry in best.model.metadata_props):
-                self.tuning.fixed_shapes, best.report.assumed_shapes = best.report.assumed_shapes, {}
+        elif best.report.verification:
+            best.report.verification.comparisons = comparisons
+        if best is not default and any(entry.key == FIXED_SHAPES for entry in best.model.metadata_props):
+            self.tuning.fixed_shapes, best.report.assumed_shapes = best.report.assumed_shapes, {}
         best.report.tuning = self.tuning
         return best
 
-    def _fastest(self, default: Candidate) -> Candidate:
+    def _fastest(self, default: Result) -> Result:
         try:
             baseline = self._runner(default.model)
         except (RunError, Refusal) as error:
@@ -110,7 +111,7 @@ class Search:
         return has_time
 
     def _runner(self, model: ModelProto) -> Callable[[], None]:
-        return self.target.runner(model, self.scope.storage)
+        return self.target.runner(model, self.job.storage)
 
     @staticmethod
     def _speedups(runners: Sequence[Callable[[], None]], seconds: float) -> list[float]:
@@ -119,7 +120,7 @@ class Search:
         speedups: list[float] = np.median(times[:, :1] / times[:, 1:], axis=0).tolist()
         return speedups
 
-    def _try(self, alternatives: Callable[[], dict[str, Candidate]]) -> None:
+    def _try(self, alternatives: Callable[[], dict[str, Result]]) -> None:
         """Move on to the fastest of some alternatives, if it beats the best so far."""
         if not self._has_time():
             return
@@ -140,31 +141,26 @@ class Search:
             self.best, self._best_runner = candidates[name], runners[name]
             self.tuning.choices.append(Choice(name, speedup))
 
-    def _graph(self, model: ModelProto) -> Graph:
-        return Graph(
-            model.graph, ModelScope(model, self.scope.storage, self.scope.asked_to_keep, self.scope.input_shapes)
-        )
-
-    def _rewritten(self, model: ModelProto, propose: Callable[[Graph], Iterable[Rewrite]]) -> Candidate | None:
+    def _rewritten(self, model: ModelProto, propose: Callable[[Graph], Iterable[Rewrite]]) -> Result | None:
         """What tuning rewrites is in the report's replacements, and not among its changes."""
         recorder, report = Recorder(), self.best.report
-        graph = Driver((), self.check, recorder).impose(partial(self._graph, model), propose)
+        graph = Driver((), self.check, recorder).impose(partial(self.job.view, model), propose)
         if not recorder.report.changes:
             return None
         replacements = chained(report.replacements | recorder.report.replacements)
-        return Candidate(graph.to_model(), replace(report, after=recorder.report.after, replacements=replacements))
+        return Result(graph.to_model(), replace(report, after=recorder.report.after, replacements=replacements))
 
-    def _blocked(self, name: str, propose: Callable[..., Iterable[Rewrite]]) -> dict[str, Candidate]:
+    def _blocked(self, name: str, propose: Callable[..., Iterable[Rewrite]]) -> dict[str, Result]:
         found = {block: self._rewritten(self.best.model, partial(propose, block=block)) for block in BLOCKS}
         return {f"{name} to blocks of {block}": candidate for block, candidate in found.items() if candidate}
 
-    def _winograd(self) -> dict[str, Candidate]:
+    def _winograd(self) -> dict[str, Result]:
         model = _with_fixed_sizes(self.best.model, self.best.report.assumed_shapes)
-        graph = self._graph(model)
+        graph = self.job.view(model)
         alike = defaultdict(list)
         for run in winograd.runs(graph):
             alike[_signature(run)].append(run)
-        if alike and self.best.report.assumed_shapes.keys() - self.may_fix:
+        if alike and self.best.report.assumed_shapes.keys() - self.job.rewriting.input_shapes.keys():
             self.tuning.notes.append("Winograd was not tried, as it fixes sizes; give them with --input-shape")
             return {}
         winners = {}
@@ -190,14 +186,14 @@ class Search:
         run = run[: convs[:4][-1] + 1]  # the rest are more of the same
         variants, alone = (
             winograd.variants(run),
-            Excerpt.of(run, run[-1].outputs).standalone(self.scope.model.opset_import),
+            Excerpt.of(run, run[-1].outputs).standalone(graph.context.model.opset_import),
         )
         models = [alone]
         for variant in variants:
-            read = partial(Graph, alone.graph, ModelScope(alone, self.scope.storage))
+            read = partial(Graph, alone.graph, Context(alone, self.job.storage))
             models.append(Driver(()).impose(read, partial(_as_winograd, {_signature(run): variant})).to_model())
         target = Target(self.target.provider, self.target.threads, {})
-        speedups = self._speedups([target.runner(model, self.scope.storage) for model in models], self.seconds / 200)
+        speedups = self._speedups([target.runner(model, self.job.storage) for model in models], self.seconds / 200)
         return max(zip(speedups, variants, strict=True))
 
 

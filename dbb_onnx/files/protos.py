@@ -13,6 +13,11 @@ CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _PLAIN = frozenset({AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING})
 
 
+def opset(model: ModelProto) -> int:
+    """Of the standard domain, or zero."""
+    return next((each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS), 0)
+
+
 def bodies(node: NodeProto) -> list[GraphProto]:
     """The subgraphs in a node's attributes."""
     found: list[GraphProto] = []
@@ -26,7 +31,7 @@ def bodies(node: NodeProto) -> list[GraphProto]:
     return found
 
 
-def scopes(top: GraphProto | FunctionProto, depth: int = 0) -> Iterator[GraphProto | FunctionProto]:
+def graphs_in(top: GraphProto | FunctionProto, depth: int = 0) -> Iterator[GraphProto | FunctionProto]:
     """A graph or function, and every subgraph within it."""
     if depth > limits.NESTING:
         raise InputError(
@@ -35,22 +40,22 @@ def scopes(top: GraphProto | FunctionProto, depth: int = 0) -> Iterator[GraphPro
     yield top
     for node in top.node:
         for body in bodies(node):
-            yield from scopes(body, depth + 1)
+            yield from graphs_in(body, depth + 1)
 
 
-def all_scopes(model: ModelProto) -> list[GraphProto | FunctionProto]:
-    return [*scopes(model.graph), *(scope for function in model.functions for scope in scopes(function))]
+def all_graphs(model: ModelProto) -> list[GraphProto | FunctionProto]:
+    return [*graphs_in(model.graph), *(graph for function in model.functions for graph in graphs_in(function))]
 
 
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every tensor that a model stores, wherever it is."""
     pending: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
-    for scope in pending:
+    for graph in pending:
         sparse: list[SparseTensorProto] = []
-        if isinstance(scope, GraphProto):
-            yield from scope.initializer
-            sparse += scope.sparse_initializer
-        for attribute in [attribute for node in scope.node for attribute in node.attribute]:
+        if isinstance(graph, GraphProto):
+            yield from graph.initializer
+            sparse += graph.sparse_initializer
+        for attribute in [attribute for node in graph.node for attribute in node.attribute]:
             if (kind := attribute.type) in _PLAIN or attribute.ref_attr_name:
                 continue
             if kind == AttributeProto.TENSOR:
@@ -86,7 +91,7 @@ def captured_names(node: NodeProto) -> list[str]:
 def renamed(nodes: Iterable[NodeProto], rename: Callable[[str], str]) -> list[NodeProto]:
     """Copies in which every tensor has another name, in their subgraphs too."""
     holder = GraphProto(node=nodes)
-    for graph in scopes(holder):
+    for graph in graphs_in(holder):
         assert isinstance(graph, GraphProto)
         sparse = [tensor.values for tensor in graph.sparse_initializer]
         for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):

@@ -13,10 +13,10 @@ from dbb_onnx.algebra.size import volume
 from dbb_onnx.checks.feeds import make_feeds, required_inputs
 from dbb_onnx.checks.settings import check_provider
 from dbb_onnx.errors import Refusal
+from dbb_onnx.files.loading import loadable
+from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph.context import InputShapes, check_input_shapes
 from dbb_onnx.graph.facts import input_fact
-from dbb_onnx.graph.loading import loadable
-from dbb_onnx.graph.scope import InputShapes, check_input_shapes
-from dbb_onnx.graph.storage import Storage
 from dbb_onnx.report.record import Latency
 
 WARM_UP = 2  # runs; the first sizes the memory pool and the second plans its use

@@ -10,8 +10,8 @@ from typing import BinaryIO
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
-from dbb_onnx.graph import protos
-from dbb_onnx.graph.storage import is_external, point_to
+from dbb_onnx.files import protos
+from dbb_onnx.files.storage import is_external, point_to
 
 GRAPH, INITIALIZER, RAW_DATA = (
     ModelProto.GRAPH_FIELD_NUMBER,

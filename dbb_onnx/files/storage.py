@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph import protos
-from dbb_onnx.graph.watching import WatchedFile
+from dbb_onnx.files import protos
+from dbb_onnx.files.watching import WatchedFile
 
 CHUNK = 1 << 20
 

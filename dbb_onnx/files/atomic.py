@@ -9,7 +9,7 @@ from tempfile import TemporaryFile
 from typing import BinaryIO
 
 from dbb_onnx.errors import InputError
-from dbb_onnx.scratch import folder_beside
+from dbb_onnx.files.scratch import folder_beside
 
 
 def check_writable(path: Path, data_files: Collection[Path] = ()) -> None:

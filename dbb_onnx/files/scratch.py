@@ -14,7 +14,7 @@ from tempfile import gettempdir
 from typing import TYPE_CHECKING
 from zlib import crc32
 
-from dbb_onnx.signals import uninterrupted
+from dbb_onnx.files.signals import uninterrupted
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dbb_onnx.atomic import check_writable, write_text
 from dbb_onnx.errors import InputError
+from dbb_onnx.files.atomic import check_writable, write_text
 from dbb_onnx.report.record import Report
 
 

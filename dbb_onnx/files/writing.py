@@ -8,13 +8,13 @@ from typing import BinaryIO
 
 from onnx import ModelProto, TensorProto
 
-from dbb_onnx.atomic import durable, writing
-from dbb_onnx.graph import protos, wire
-from dbb_onnx.graph.data_files import DataFiles
-from dbb_onnx.graph.reading import PROTOBUF_LIMIT
-from dbb_onnx.graph.storage import CHUNK, Storage, byte_size, is_external, point_to
-from dbb_onnx.scratch import folder_beside
-from dbb_onnx.signals import uninterrupted
+from dbb_onnx.files import protos, wire
+from dbb_onnx.files.atomic import durable, writing
+from dbb_onnx.files.data_files import DataFiles
+from dbb_onnx.files.reading import PROTOBUF_LIMIT
+from dbb_onnx.files.scratch import folder_beside
+from dbb_onnx.files.signals import uninterrupted
+from dbb_onnx.files.storage import CHUNK, Storage, byte_size, is_external, point_to
 
 INLINE_BYTES = 1024  # smaller tensors stay in the model, where shape inference needs them
 INDEX_TYPES = frozenset({TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL})  # it needs larger ones of these

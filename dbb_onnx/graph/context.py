@@ -6,27 +6,27 @@ from collections.abc import Collection, Mapping, Sequence
 from onnx import GraphProto, ModelProto
 
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph import protos
+from dbb_onnx.files import protos
+from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.facts import declared
 from dbb_onnx.graph.functions import Functions
 from dbb_onnx.graph.inference import Inference
-from dbb_onnx.graph.storage import Storage
 
 InputShapes = Mapping[str, Sequence[int]]
 
 
-class ModelScope:
+class Context:
     def __init__(
         self, model: ModelProto, storage: Storage, keep: Collection[str] = (), input_shapes: InputShapes | None = None
     ) -> None:
         self.model, self.storage = model, storage
-        self.opset = next((o.version for o in model.opset_import if o.domain in protos.STANDARD_DOMAINS), 0)
+        self.opset = protos.opset(model)
         self.inference = Inference(self.opset, storage)
         self.functions = Functions(model, self.fresh_name)
         self.input_shapes = {name: tuple(shape) for name, shape in (input_shapes or {}).items()}
         check_input_shapes(model.graph, self.input_shapes)
 
-        graphs = [graph for graph in protos.scopes(model.graph) if isinstance(graph, GraphProto)]
+        graphs = [graph for graph in protos.graphs_in(model.graph) if isinstance(graph, GraphProto)]
         self._names = set().union(*map(protos.defined_names, graphs))
         read = [value.name for graph in graphs for value in graph.output]
         for name in (name for name in (*self._names, *read) if not isinstance(name, str)):
@@ -41,7 +41,7 @@ class ModelScope:
         bindings = [b for info in model.training_info for b in (*info.initialization_binding, *info.update_binding)]
         self.trainable = {binding.key for binding in bindings}
         trained_on = {name for info in model.training_info for node in info.algorithm.node for name in node.input}
-        self.asked_to_keep, self.keep = keep, {*keep, *self.trainable, *trained_on}
+        self.keep = {*keep, *self.trainable, *trained_on}
 
     def fresh_name(self, wish: str) -> str:
         """A name that the model has never used, for a tensor or a node."""

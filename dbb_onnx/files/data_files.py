@@ -8,9 +8,9 @@ from itertools import count
 from pathlib import Path
 
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph.reading import parse
-from dbb_onnx.graph.storage import Storage, locations
-from dbb_onnx.graph.watching import WatchedFile
+from dbb_onnx.files.reading import parse
+from dbb_onnx.files.storage import Storage, locations
+from dbb_onnx.files.watching import WatchedFile
 
 
 class DataFiles:

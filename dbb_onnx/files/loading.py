@@ -10,10 +10,10 @@ from pathlib import Path
 from onnx import ModelProto
 
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph import protos
-from dbb_onnx.graph.storage import Storage, byte_size, is_external, point_to
-from dbb_onnx.graph.writing import append, is_bulky, is_too_large
-from dbb_onnx.scratch import temporary_folder
+from dbb_onnx.files import protos
+from dbb_onnx.files.scratch import temporary_folder
+from dbb_onnx.files.storage import Storage, byte_size, is_external, point_to
+from dbb_onnx.files.writing import append, is_bulky, is_too_large
 
 IN_MEMORY_BYTES = 1 << 24  # more go through a file, as weights in a model are copied several times on the way
 WEIGHTS = "weights"

@@ -8,9 +8,9 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph import wire
-from dbb_onnx.graph.storage import Storage
-from dbb_onnx.graph.watching import WatchedFile
+from dbb_onnx.files import wire
+from dbb_onnx.files.storage import Storage
+from dbb_onnx.files.watching import WatchedFile
 
 ModelOrPath: TypeAlias = ModelProto | str | os.PathLike[str]
 PROTOBUF_LIMIT = 2**31 - 1
