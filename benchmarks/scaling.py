@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-from onnx import ModelProto, compose, helper, numpy_helper
+from onnx import ModelProto, NodeProto, compose, helper, numpy_helper
 
 from benchmarks import networks
 from benchmarks.close_calls import Conv, stack
@@ -29,6 +29,40 @@ def chain(layers: int) -> ModelProto:
     return model
 
 
+def random_chain(layers: int) -> ModelProto:
+    """Its product leaves the range of float32 again and again."""
+    model = stack([[Conv(8, 8)] * layers], side=8, layers=1)
+    for tensor in model.graph.initializer:
+        tensor.raw_data = (2 * numpy_helper.to_array(tensor)).tobytes()
+    return model
+
+
+def residual_steps(steps: int) -> ModelProto:
+    model = stack([[Conv(8, 8)] * steps], side=8, layers=1)
+    *convs, last = model.graph.node
+    nodes = []
+    for conv in convs:
+        result, conv.output[0] = conv.output[0], f"{conv.output[0]}_branch"
+        nodes += [conv, helper.make_node("Add", [conv.input[0], conv.output[0]], [result])]
+    return _with_nodes(model, [*nodes, last])
+
+
+def wide_concat(convs: int) -> ModelProto:
+    model = stack([[Conv(8, 8)] * convs], side=8, layers=1)
+    *nodes, last = model.graph.node
+    for node in nodes:
+        node.input[0] = "x"
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 8 * convs
+    return _with_nodes(
+        model, [*nodes, helper.make_node("Concat", [node.output[0] for node in nodes], last.output, axis=1)]
+    )
+
+
+def _with_nodes(model: ModelProto, nodes: list[NodeProto]) -> ModelProto:
+    graph = helper.make_graph(nodes, "steps", model.graph.input, model.graph.output, model.graph.initializer)
+    return helper.make_model(graph, ir_version=model.ir_version, opset_imports=model.opset_import)
+
+
 def main() -> None:
     with TemporaryDirectory() as name:
         folder = Path(name)
@@ -41,12 +75,18 @@ def main() -> None:
             "40 wide blocks": lambda: stack(block, side=7, layers=40),
             "A chain of 500 Convs": lambda: chain(500),
             "A chain of 5,000 Convs": lambda: chain(5000),
+            "300 random 1x1s": lambda: random_chain(300),
+            "3,000 random 1x1s": lambda: random_chain(3000),
+            "200 residual steps": lambda: residual_steps(200),
+            "2,000 residual steps": lambda: residual_steps(2000),
+            "A Concat of 600 Convs": lambda: wide_concat(600),
+            "A Concat of 6,000 Convs": lambda: wide_concat(6000),
         }
         print("| Model | Nodes | MB | `--no-verify` | Verified |\n| --- | ---: | ---: | ---: | ---: |")
         for label, make in jobs.items():
             model, path = make(), folder / "in.onnx"
             onnx.save(model, path)
-            used = [usage([*OPTIMIZE, path, folder / "out.onnx", option]) for option in ("--no-verify", "--strict")]
+            used = [usage([*OPTIMIZE, path, folder / "out.onnx", option]) for option in ("--no-verify", "--verify")]
             print(f"| {label} | {len(model.graph.node):,} | {path.stat().st_size / 1e6:,.1f} | {used[0]} | {used[1]} |")
 
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from dbb_onnx.__main__ import run
-from dbb_onnx.graph import loading
+from dbb_onnx.files import loading
 
 FILE_EVENTS = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "fcntl.flock")
 PATIENCE = 60  # seconds

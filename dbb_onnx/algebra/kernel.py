@@ -17,6 +17,7 @@ from dbb_onnx.errors import Refusal
 
 # How far rounding may move one output channel's kernel, as a share of its norm.
 ROUNDING_LIMIT = 2e-3
+HEADROOM = 2.0**24  # left for the data, in types that have the range for it
 
 
 def widened(array: Array) -> Array:
@@ -119,6 +120,8 @@ def rounded(array: Array, dtype: DTypeLike, kernel: bool = True) -> Array:
     if kernel:
         rows = array.reshape(len(array), -1)
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+        if dtype != np.float16 and norms.max() * HEADROOM > float(ml_dtypes.finfo(dtype).max):
+            raise Refusal(f"a merged weight is so large that its products would overflow {np.dtype(dtype).name}")
         # Ordinary rounding moves a weight by half an epsilon, which in bfloat16 is above the limit.
         limit = max(ROUNDING_LIMIT, epsilon(dtype) / 2)
         faint = norms * epsilon(dtype) < float(ml_dtypes.finfo(dtype).smallest_normal) * rows.shape[1]

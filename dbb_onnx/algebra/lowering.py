@@ -39,10 +39,14 @@ def _step(
     bias: range | None = None,
     layout: Layout = (),
 ) -> Step:
-    nodes = 1 + sum(step.nodes for step in inputs)
-    filters = (operation in FILTERS) + sum(step.filters for step in inputs)
-    weights = sum(step.weights for step in inputs) + (term.filter.size if term and operation in FILTERS else 0)
-    price += sum(step.cost for step in inputs)
+    nodes, filters, weights = (1, 1, term.filter.size) if term and operation in FILTERS else (1, 0, 0)
+    for step in inputs:
+        price, nodes, filters, weights = (
+            price + step.cost,
+            nodes + step.nodes,
+            filters + step.filters,
+            weights + step.weights,
+        )
     return Step(operation, layout or inputs[0].layout, tuple(inputs), term, bias, price, nodes, filters, weights)
 
 

@@ -6,7 +6,6 @@ all three. So two such sizes are equal at every S exactly when their fields are 
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from math import prod
 from typing import TypeAlias
 
 from dbb_onnx.errors import Refusal
@@ -88,7 +87,11 @@ def guess(dim: Dim) -> int:
 
 def volume(dims: Iterable[Dim]) -> int:
     """The likely number of elements."""
-    return prod(max(1, guess(dim)) for dim in dims)
+    total = 1
+    for dim in dims:
+        size = dim.at(dim.symbol.guess) if isinstance(dim, Size) else dim
+        total *= size if size > 1 else 1
+    return total
 
 
 def is_static(dims: Iterable[Dim]) -> bool:

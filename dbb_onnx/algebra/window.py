@@ -90,7 +90,7 @@ class Axis(NamedTuple):
     def without_crop(self, length: Dim) -> "Axis":
         """The same window with no negative pads: zero taps take the place of a crop."""
         axis = self
-        if axis.verbatim:
+        if axis.verbatim or min(axis.pads) >= 0:
             return axis
         if axis.mode == "transposed":
             if axis.start > 0:

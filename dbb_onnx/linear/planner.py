@@ -24,6 +24,7 @@ from dbb_onnx.linear.ledger import Ledger, Option, Price, Recipe
 from dbb_onnx.linear.op import source_form
 
 KEPT_OPTIONS = 5  # the cheapest, and as many again of those with the fewest sources
+MANY_OPERANDS = 32  # past this, only one of each
 MOST_TERMS = 9
 MOST_TAPS = 1 << 14
 SHORT_CHAIN = 12  # weights multiplied together, up to which an overflow is rare enough to be found by writing them
@@ -43,7 +44,11 @@ class Planner:
 
     def plan(self) -> dict[Tensor, Option]:
         """The tensors to compute another way, producers first."""
-        for tensor in self.linear.ops:
+        ops, pinned = self.linear.ops, self.linear.pinned
+        for tensor, op in ops.items():
+            if op.is_filter and tensor in pinned and (op.inputs[0] in pinned or op.inputs[0] not in ops):
+                self.options[tensor] = []  # nothing linear is next to it
+                continue
             options = self._options(tensor)
             for change, option in self._weighed(tensor, options):
                 if change.is_saving and self._is_sound(tensor, option):
@@ -118,9 +123,10 @@ class Planner:
                 if key not in by_sources or option.price < by_sources[key].price:
                     by_sources[key] = option
         options = list(by_sources.values())
-        if len(options) > 2 * KEPT_OPTIONS:
+        kept = KEPT_OPTIONS if len(self.linear.ops[tensor].inputs) <= MANY_OPERANDS else 1
+        if len(options) > 2 * kept:
             options.sort(key=self._rough_cost)
-            options[KEPT_OPTIONS:] = sorted(options[KEPT_OPTIONS:], key=lambda o: len(o.sources))[:KEPT_OPTIONS]
+            options[kept:] = sorted(options[kept:], key=lambda option: len(option.sources))[:kept]
         return options
 
     def _rough_cost(self, option: Option) -> float:
