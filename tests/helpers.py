@@ -1,5 +1,6 @@
 """Small models from ONNX text, and a comparison that shares no code with the product's own."""
 
+import logging
 from collections import Counter
 from pathlib import Path
 
@@ -126,3 +127,7 @@ def reasons(model, **options):
     return " | ".join(
         f"{miss.reason}; {miss.remedy}" for miss in optimize(model, verify=False, **options).report.near_misses
     )
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]

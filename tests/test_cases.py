@@ -1,18 +1,27 @@
-"""The graphs in cases/. `# expect:` bounds the operators of the result; `# sizes:` picks symbolic sizes."""
+"""The graphs in cases/. `case_files` explains their notes."""
 
-import re
-
+import onnx
 import pytest
-from helpers import ROOT, operators, ops, optimized, parse
+from case_files import CASES, assert_same_as_noted, case_id, read_notes, sizes, uneven_transposed
+from helpers import operators, ops, optimized, parse, warnings
 
-CASES = sorted((ROOT / "tests" / "cases").rglob("*.onnxtxt"))
+from dbb_onnx import apply_passes
 
 
-@pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_case(path):
-    text = path.read_text()
-    notes = dict(re.findall(r"^# (\w+): (.*)", text, re.MULTILINE))
-    result = optimized(parse(text), [int(size) for size in notes.get("sizes", "9 14").split()])
+@pytest.mark.parametrize("path", CASES, ids=case_id)
+def test_case(path, caplog):
+    model, notes = parse(path.read_text()), read_notes(path.read_text())
+    if "runtime" in notes:
+        result = apply_passes(model)
+        assert apply_passes(result) == result
+    else:
+        result = optimized(model, sizes(notes))
+    if notes.keys() & {"runtime", "around", "nan"}:
+        onnx.checker.check_model(result, full_check=True)
+        assert_same_as_noted(model, result, notes)
+    assert result.ByteSize() <= float(notes.get("bytes", "inf")) * model.ByteSize()
+    assert uneven_transposed(result) <= uneven_transposed(model)
+    assert not warnings(caplog)
 
     mode, *words = notes["expect"].split()
     if mode == "order":

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import onnx
 import pytest
 from helpers import assert_close, assert_same, command, feed, ops, parse, run, view, weights
@@ -101,6 +102,64 @@ def test_narrow_groups_are_widened(weight, groups, expected):
     assert_same(model, result)
 
 
+def image_graph(seed):
+    """Convs of odd widths and narrow groups on an image, between the operators that alternatives reach through."""
+    random, lines, inputs = np.random.default_rng(seed), [], []
+    channels = {"x": int(random.choice([4, 6, 8, 12]))}
+
+    def add(width, expression):
+        name = f"t{len(channels)}"
+        lines.append(f"{name} = {expression}")
+        channels[name] = int(width)
+        return name
+
+    def weight(*shape):
+        inputs.append(f"float[{','.join(map(str, shape))}] w_{len(inputs)}")
+        return f"w_{len(inputs) - 1}"
+
+    def conv(data, width, groups=1):
+        taps = random.choice([1, 3])
+        operands = [data, weight(width, channels[data] // groups, taps, taps), weight(width)][: random.integers(2, 4)]
+        return add(width, f"Conv<group={groups}, pads={[int(taps) // 2] * 4}>({', '.join(operands)})")
+
+    last = "x"
+    for kind in random.permutation(["grouped", "odd", *random.choice(["concat", "skip", "pool", "gate", "depth"], 3)]):
+        width = channels[last]
+        if kind == "grouped":
+            groups, fan_in, fan_out = random.choice([4, 8]), random.choice([1, 2]), random.choice([2, 3])
+            last = conv(conv(last, groups * fan_in), groups * fan_out, groups)
+        elif kind == "odd":
+            last = conv(last, random.choice([3, 5, 6, 7]))
+        elif kind == "concat":
+            other = conv(last, random.integers(2, 7))
+            last = add(width + channels[other], f"Concat<axis=1>({last}, {other})")
+        elif kind == "skip":
+            last = add(width, f"Add({last}, {conv(last, width)})")
+        elif kind == "pool":
+            last = add(width, f"MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>({last})")
+        elif kind == "gate":
+            gate = add(width, f"Sigmoid({conv(add(width, f'GlobalAveragePool({last})'), width)})")
+            last = add(width, f"Mul({gate}, {last})")
+        else:
+            last = conv(last, width, width)
+        last = add(channels[last], f"LeakyRelu<alpha=0.3>({last})")
+    last = conv(last, 4)
+    return parse(
+        f"g (float[N,{channels['x']},H,W] x, {', '.join(inputs)}) => (float[N,4,H,W] {last}) {{ {' '.join(lines)} }}"
+    )
+
+
+@pytest.mark.parametrize("propose", [pad_channels, widen_groups])
+def test_layout_alternatives_fire_on_most_image_graphs_and_are_exact(propose):
+    fired = 0
+    for seed in range(100):
+        model = image_graph(seed)
+        result = rewritten(model, lambda graph: propose(graph, 4))
+        fired += list(result.graph.node) != list(model.graph.node)
+        assert_same(model, result, sizes=[5 + seed % 2])
+    assert fired >= 80
+
+
 @given(st.integers(0, 2**32), st.sampled_from([pad_channels, widen_groups]))
 def test_layout_alternatives_are_exact_on_any_graph(seed, propose):
     model, feeds = any_graph(seed, beyond=True)
@@ -174,3 +233,15 @@ def test_replacements_name_only_nodes_of_the_tuned_model(clock):
     named = {name for names in report.replacements.values() for name in names}
     assert named
     assert named <= {node.name for node in result.graph.node}
+
+
+def test_a_weight_that_tuning_refuses_is_no_crash(clock):
+    clock(1.5)
+    model = parse("g (float[1,16,6,6] x, float[16,2,3,3] w_a) => (float[1,16,4,4] y) { y = Conv<group=8>(x, w_a) }")
+    assert optimize(model, tune=True).report.tuning.choices
+    weight = weights(model)["w_a"].copy()
+    weight[0, 0, 0, 0] = np.nan
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weight, "w_a"))
+    result, report = optimize(model, tune=True)
+    assert (result, report.tuning.choices) == (model, [])
+    assert report.tuning.notes or report.near_misses
