@@ -46,8 +46,8 @@ GHOST = """g (float[1,8,6,6] x, float[6,8,1,1] w_a, float[6] w_ab, float[6,1,3,3
 }"""
 
 
-def rewritten(model, propose):
-    return Driver(()).impose(lambda: view(model), propose).to_model()
+def rewritten(model, alternative):
+    return Driver([alternative]).run(lambda: view(model)).to_model()
 
 
 @pytest.mark.parametrize("shape", ["1,16,8,8", "2,16,7,13", "1,16,1,2"])
@@ -55,10 +55,7 @@ def rewritten(model, propose):
 @pytest.mark.parametrize("opset", [9, 21])
 def test_winograd_is_exact_in_standard_operators(variant, shape, opset):
     model = parse(STAGE.replace("SHAPE", shape), opset, 10)
-    result = rewritten(
-        model,
-        lambda graph: [winograd.rewrite(graph, each, winograd.Variant(*variant)) for each in winograd.runs(graph)],
-    )
+    result = rewritten(model, winograd.as_pass(lambda run: winograd.Variant(*variant)))
     assert ops(result).keys() <= {
         "Gather",
         "Gemm",
@@ -76,7 +73,7 @@ def test_winograd_is_exact_in_standard_operators(variant, shape, opset):
 
 def test_padded_channels_reach_through_a_concat_and_a_gate():
     model = parse(GHOST)
-    result = rewritten(model, lambda graph: pad_channels(graph, 8))
+    result = rewritten(model, pad_channels(8))
     assert [len(weights(result)[node.input[1]]) for node in result.graph.node if node.op_type == "Conv"] == [
         8,
         8,
@@ -97,7 +94,7 @@ def test_narrow_groups_are_widened(weight, groups, expected):
     model = parse(
         f"g (float[N,16,H,W] x, float[{weight}] w_a) => (float[N,C,U,V] y) {{ y = Conv<group={groups}, strides=[2,1]>(x, w_a) }}"
     )
-    result = rewritten(model, lambda graph: widen_groups(graph, 8))
+    result = rewritten(model, widen_groups(8))
     assert [weights(result)[node.input[1]].shape for node in result.graph.node] == expected
     assert_same(model, result)
 
@@ -154,7 +151,7 @@ def test_layout_alternatives_fire_on_most_image_graphs_and_are_exact(propose):
     fired = 0
     for seed in range(100):
         model = image_graph(seed)
-        result = rewritten(model, lambda graph: propose(graph, 4))
+        result = rewritten(model, propose(4))
         fired += list(result.graph.node) != list(model.graph.node)
         assert_same(model, result, sizes=[5 + seed % 2])
     assert fired >= 80
@@ -163,7 +160,7 @@ def test_layout_alternatives_fire_on_most_image_graphs_and_are_exact(propose):
 @given(st.integers(0, 2**32), st.sampled_from([pad_channels, widen_groups]))
 def test_layout_alternatives_are_exact_on_any_graph(seed, propose):
     model, feeds = any_graph(seed, beyond=True)
-    result = rewritten(model, lambda graph: propose(graph, 4))
+    result = rewritten(model, propose(4))
     for expected, actual in zip(run(model, feeds[0]), run(result, feeds[0]), strict=True):
         if abs(expected).max() > 1e-5:  # more than rounding
             assert_close([expected], [actual])

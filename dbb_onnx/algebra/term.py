@@ -78,8 +78,8 @@ class Filter(NamedTuple):
 
     @property
     def mixes(self) -> bool:
-        """Whether each result is a sum of several products."""
-        return self.kind > Kind.PICK and self.wiring.fan_in * windows.taps(self.window) > 1
+        """Whether each result is a sum of several weighted inputs, as no pool's or scale's is."""
+        return self.kind > Kind.POOL and self.wiring.fan_in * windows.taps(self.window) > 1
 
     def placed(self, wiring: Wiring, window: Window, base: Lazy[Array] | None = None) -> "Filter":
         """The same filter in a wider geometry, with zeros in the new places, plus `base`."""

@@ -22,16 +22,13 @@ LONGEST_BRANCH = 8
 Found = Iterator[tuple[Node | None, NearMiss]]
 
 
-def near_misses(graph: Graph, planner: Planner, refusals: Mapping[Node, Refusal]) -> list[NearMiss]:
+def near_misses(graph: Graph, planner: Planner | None, refusals: Mapping[Node, Refusal]) -> list[NearMiss]:
     """In the graph's order, one for a node at most."""
     found: dict[Node | None, NearMiss] = {}
-    for node, miss in (
-        *_refused(planner),
-        *_told(graph, refusals),
-        *_shared(planner),
-        *_weighed(planner),
-        *_not_linear(graph, planner),
-    ):
+    misses = list(_told(graph, refusals))
+    if planner:
+        misses = [*_refused(planner), *misses, *_shared(planner), *_weighed(planner), *_not_linear(graph, planner)]
+    for node, miss in misses:
         found.setdefault(node, miss)
     return [replace(found[node], node=node.label) for node in graph.nodes if node in found]
 

@@ -70,7 +70,7 @@ class Recorder:
         )
         self.report.changes.append(change)
 
-    def settled(self, graph: Graph, planner: Planner, refusals: Mapping[Node, Refusal]) -> None:
+    def settled(self, graph: Graph, planner: Planner | None, refusals: Mapping[Node, Refusal]) -> None:
         self._misses[graph.place] = near_misses(graph, planner, refusals)
         for node in graph.removed:  # what only a subgraph had needed
             if node.label not in self._added:

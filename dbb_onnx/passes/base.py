@@ -27,3 +27,4 @@ class Pass:
     default: bool = True
     beyond_blocks: bool = False  # does what conversion by hand does not, so `--preset blocks` leaves it out
     is_users: bool = False
+    is_timed: bool = False  # an alternative for tuning

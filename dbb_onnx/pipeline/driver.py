@@ -32,6 +32,7 @@ class Driver:
         self, passes: Sequence[Pass], check: RegionCheck | None = None, recorder: Recorder | None = None
     ) -> None:
         self.check, self.recorder = check, recorder
+        self._is_timed = any(each.is_timed for each in passes)
         self._moves = {each.move: each.name for each in passes if each.move}
         self._rules = defaultdict(list)
         for each in passes:
@@ -45,7 +46,7 @@ class Driver:
         self._refusals: dict[Node, Refusal] = {}
         self._applied = 0
 
-    def run(self, read: Callable[[], Graph], rewrite: Callable[[Graph], object] | None = None) -> Graph:
+    def run(self, read: Callable[[], Graph]) -> Graph:
         """Regions are checked in batches, after the fact. If one was wrong, the work starts again without it."""
         while True:
             self._user_rounds.clear()
@@ -53,7 +54,7 @@ class Driver:
                 graph = read()
                 if self.recorder:
                     self.recorder.start(graph)
-                (rewrite or self._settle)(graph)
+                self._settle(graph)
                 wrong = self.check.finish() if self.check else []
             for place, name in wrong:
                 self._wrong[place].add(name)
@@ -63,20 +64,18 @@ class Driver:
             self.recorder.finish(graph)
         return graph
 
-    def impose(self, read: Callable[[], Graph], propose: Callable[[Graph], Iterable[Rewrite]]) -> Graph:
-        """For rewrites that are judged by a clock, and not by the measure."""
-
-        def apply(graph: Graph) -> None:
-            self._apply(graph, [rewrite for rewrite in propose(graph) if self._is_allowed(graph, rewrite)])
-
-        return self.run(read, apply)
-
     def _settle(self, graph: Graph) -> bool:
         """Whether anything changed. A graph and its subgraphs take turns, as each can tell the other more."""
         before = self._applied
-        graph.rewrite_bodies(self._settle)
-        while self._rounds(graph) and graph.rewrite_bodies(self._settle):
-            pass
+        if self._is_timed:  # a clock judges these, and not the measure, so each node is offered just once
+            self._refusals = {}
+            self._sweep(graph, self._folds)
+            if self.recorder:
+                self.recorder.settled(graph, None, self._refusals)
+        else:
+            graph.rewrite_bodies(self._settle)
+            while self._rounds(graph) and graph.rewrite_bodies(self._settle):
+                pass
         return self._applied > before
 
     def _rounds(self, graph: Graph) -> bool:
@@ -110,17 +109,15 @@ class Driver:
             if not (node.is_attached or (node.op == INITIALIZER and node.outputs[0].name in graph.tensors)):
                 continue
             for by, rewrite in self._proposals(graph, node, rewriters.get(node.op, rewriters[ANY_NODE])):
-                if by.is_users:
-                    if not with_users:
-                        continue
-                    user_acted = True
-                elif not (effect := Effect(graph, [rewrite])).is_progress:
+                effect = None if by.is_users or by.is_timed else Effect(graph, [rewrite])
+                if (effect and not effect.is_progress) or (by.is_users and not with_users):
                     continue
-                elif effect.grows_for_nothing:
+                if effect and effect.grows_for_nothing:
                     growing.append(rewrite)
-                    break
-                self._apply(graph, [rewrite])
-                pending += () if user_acted else reversed(rewrite.nodes)
+                else:
+                    self._apply(graph, [rewrite])
+                    pending += reversed(rewrite.nodes) if effect else ()
+                user_acted |= by.is_users
                 break
         if self._applied == applied:
             for rewrite, refusal in self._admit(graph, list({each.tensor: each for each in growing}.values())):

@@ -5,7 +5,6 @@ Tensors that share their channels form a space. A Concat cuts its space where it
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -18,6 +17,7 @@ from dbb_onnx.graph.operators import POINTWISE
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import filter_form
+from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, reduced_axes, with_channels
 
 ON_EACH_CHANNEL = POINTWISE | {*POOLS, "MaxPool", "GlobalMaxPool", "BatchNormalization"}
@@ -99,14 +99,25 @@ def _orders(graph: Graph, roles: dict[Node, str], block: int) -> dict[Tensor, Ar
     }
 
 
-def pad_channels(graph: Graph, block: int) -> Iterator[Rewrite]:
-    """One rewrite, whose results are the tensors at which the padding ends."""
+def pad_channels(block: int) -> Pass:
+    def rewriter(node: Node, graph: Graph) -> Rewrite | None:
+        return _pad(graph, block) if node is graph.memo(_first_conv) else None
+
+    return Pass(f"pad channels to blocks of {block}", "", rewriters={"Conv": rewriter}, is_timed=True)
+
+
+def _first_conv(graph: Graph) -> Node:
+    return next(node for node in graph.nodes if node.op == "Conv")
+
+
+def _pad(graph: Graph, block: int) -> Rewrite | None:
+    """One rewrite for the whole graph, whose results are the tensors at which the padding ends."""
     roles = {node: role for node in graph.nodes if (role := _role(node))}
     orders = _orders(graph, roles, block)
     gates = {node: gate for node in roles if graph.context.opset >= 13 and (gate := _gate(node))}
     nodes = [n for n in roles if n.outputs[0] in orders or n.inputs[0] in orders or n.op == "ReduceMean" or n in gates]
     if not nodes:
-        return
+        return None
     build, padded, results = Builder(graph, nodes[-1].outputs[0], nodes), dict[str, str](), {}
     for node in nodes:
         data, result = node.inputs[0], node.outputs[0]
@@ -127,7 +138,7 @@ def pad_channels(graph: Graph, block: int) -> Iterator[Rewrite]:
             padded[result.name] = name
         else:
             results[result] = name
-    yield build.finish(results, channel_axis=None)
+    return build.finish(results, channel_axis=None) if results else None
 
 
 def _gate(node: Node) -> Tensor | None:

@@ -1,7 +1,7 @@
 """Groups too narrow for a runtime's blocked layout, widened to fit it at the price of more multiply-adds."""
 
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,32 +11,35 @@ from dbb_onnx.algebra.term import Filter, Kind, Term
 from dbb_onnx.algebra.window import POINT
 from dbb_onnx.algebra.wiring import Wiring
 from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Tensor
+from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.linear.op import source_form
+from dbb_onnx.passes.base import Pass
 
 
-def widen_groups(graph: Graph, block: int) -> Iterator[Rewrite]:
-    for node in graph.nodes:
-        form = filter_form(node) if node.op == "Conv" else None
-        if form is None or len(form.lengths) != 2:
-            continue
-        ((source, part),) = form.terms
-        wider = _wider(part.wiring, block)
-        if wider is None or part.wiring.fan_in == part.wiring.fan_out == 1:
-            continue
-        build = Builder(graph, node.outputs[0], [node])
-        if part.wiring.fan_in == 1:  # copy each channel in a wide 1x1, and the rest is depthwise
-            copies = build[emit(_copies(node.inputs[0], form, wider), build)]
-            source = source._replace(tensor=copies, channels=form.channels)
-            part = part._replace(wiring=Wiring.diagonal(form.channels))
-        else:
-            part = part.placed(wider, part.window)
-        emit(replace(form, terms=(Term(source, part),)), build)
-        yield build.finish()
+def widen_groups(block: int) -> Pass:
+    return Pass(f"widen groups to blocks of {block}", "", rewriters={"Conv": partial(_widen, block)}, is_timed=True)
+
+
+def _widen(block: int, node: Node, graph: Graph) -> Rewrite | None:
+    form = filter_form(node)
+    if form is None or len(form.lengths) != 2:
+        return None
+    ((source, part),) = form.terms
+    wider = _wider(part.wiring, block)
+    if wider is None or part.wiring.fan_in == part.wiring.fan_out == 1:
+        return None
+    build = Builder(graph, node.outputs[0], [node])
+    if part.wiring.fan_in == 1:  # copy each channel in a wide 1x1, and the rest is depthwise
+        copies = build[emit(_copies(node.inputs[0], form, wider), build)]
+        source = source._replace(tensor=copies, channels=form.channels)
+        part = part._replace(wiring=Wiring.diagonal(form.channels))
+    else:
+        part = part.placed(wider, part.window)
+    return build.finish(emit(replace(form, terms=(Term(source, part),)), build))
 
 
 def _wider(wiring: Wiring, block: int) -> Wiring | None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -20,8 +20,8 @@ from dbb_onnx.explain.recorder import Recorder, chained
 from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
+from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.pipeline.job import Job, Result
 from dbb_onnx.report.record import Choice, Tuning, Verification
@@ -92,8 +92,8 @@ class Search:
             return default
         self.best, self._best_runner = default, baseline
         self._try(self._winograd)
-        self._try(partial(self._blocked, "widen groups", widen_groups))
-        self._try(partial(self._blocked, "pad channels", pad_channels))
+        self._try(partial(self._blocked, widen_groups))
+        self._try(partial(self._blocked, pad_channels))
         if self.best is not default:
             log.info("Tuning: timing the result")
             # In new sessions: the winner's may just have been lucky in where its memory lay.
@@ -141,25 +141,30 @@ class Search:
             self.best, self._best_runner = candidates[name], runners[name]
             self.tuning.choices.append(Choice(name, speedup))
 
-    def _rewritten(self, model: ModelProto, propose: Callable[[Graph], Iterable[Rewrite]]) -> Result | None:
+    def _rewritten(self, model: ModelProto, alternative: Pass) -> Result | None:
         """What tuning rewrites is in the report's replacements, and not among its changes."""
         recorder, report = Recorder(), self.best.report
-        graph = Driver((), self.check, recorder).impose(partial(self.job.view, model), propose)
+        graph = Driver([alternative], self.check, recorder).run(partial(self.job.view, model))
+        self.tuning.notes += [
+            f"{alternative.name} left '{miss.node}': {miss.reason}"
+            for miss in recorder.report.near_misses[:1]
+            if miss not in report.near_misses
+        ]
         if not recorder.report.changes:
             return None
         replacements = chained(report.replacements | recorder.report.replacements)
         return Result(graph.to_model(), replace(report, after=recorder.report.after, replacements=replacements))
 
-    def _blocked(self, name: str, propose: Callable[..., Iterable[Rewrite]]) -> dict[str, Result]:
-        found = {block: self._rewritten(self.best.model, partial(propose, block=block)) for block in BLOCKS}
-        return {f"{name} to blocks of {block}": candidate for block, candidate in found.items() if candidate}
+    def _blocked(self, for_block: Callable[[int], Pass]) -> dict[str, Result]:
+        found = {each.name: self._rewritten(self.best.model, each) for each in map(for_block, BLOCKS)}
+        return {name: result for name, result in found.items() if result}
 
     def _winograd(self) -> dict[str, Result]:
         model = _with_fixed_sizes(self.best.model, self.best.report.assumed_shapes)
         graph = self.job.view(model)
         alike = defaultdict(list)
         for run in winograd.runs(graph):
-            alike[_signature(run)].append(run)
+            alike[winograd.signature(run)].append(run)
         if alike and self.best.report.assumed_shapes.keys() - self.job.rewriting.input_shapes.keys():
             self.tuning.notes.append("Winograd was not tried, as it fixes sizes; give them with --input-shape")
             return {}
@@ -175,7 +180,7 @@ class Search:
         doubtful = min(2, sum(speedup < SURE_ALONE for speedup, _ in winners.values()))
         for chosen in (ranked[dropped:] for dropped in range(doubtful + 1) if not dropped or self._has_time()):
             variants = {key: winners[key][1] for key in chosen}
-            if candidate := self._rewritten(model, partial(_as_winograd, variants)):
+            if candidate := self._rewritten(model, _as_winograd(variants)):
                 convs = self.best.report.after.convs - candidate.report.after.convs
                 candidates[f"Winograd for {convs} Convs"] = candidate
         return candidates
@@ -191,19 +196,14 @@ class Search:
         models = [alone]
         for variant in variants:
             read = partial(Graph, alone.graph, Context(alone, self.job.storage))
-            models.append(Driver(()).impose(read, partial(_as_winograd, {_signature(run): variant})).to_model())
+            models.append(Driver([_as_winograd({winograd.signature(run): variant})]).run(read).to_model())
         target = Target(self.target.provider, self.target.threads, {})
         speedups = self._speedups([target.runner(model, self.job.storage) for model in models], self.seconds / 200)
         return max(zip(speedups, variants, strict=True))
 
 
-def _signature(run: list[Node]) -> Hashable:
-    return tuple((node.op, *(tensor.fact.shape for tensor in node.inputs)) for node in run)
-
-
-def _as_winograd(variants: dict[Hashable, winograd.Variant], graph: Graph) -> list[Rewrite]:
-    runs = [run for run in winograd.runs(graph) if _signature(run) in variants]
-    return [winograd.rewrite(graph, run, variants[_signature(run)]) for run in runs]
+def _as_winograd(variants: dict[Hashable, winograd.Variant]) -> Pass:
+    return winograd.as_pass(lambda run: variants.get(winograd.signature(run)))
 
 
 def _with_fixed_sizes(model: ModelProto, shapes: dict[str, list[int]]) -> ModelProto:

@@ -1,6 +1,6 @@
 """Runs of 3x3 Convs as Winograd's algorithm, in Gather and MatMul. Nodes between them keep its order of pixels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import filter_form
+from dbb_onnx.passes.base import ANY_NODE, Pass
 from dbb_onnx.tune.winograd_math import Rows, transformed, transforms
 
 NARROWEST = 16  # channels; below that the transforms cost more than they save
@@ -71,8 +72,21 @@ def variants(run: list[Node]) -> list[Variant]:
     return [Variant(4), Variant(4, split=True), *smaller]
 
 
-def rewrite(graph: Graph, run: list[Node], variant: Variant) -> Rewrite:
-    return _Writer(Builder(graph, run[-1].outputs[0], run), variant).write(run)
+def signature(run: list[Node]) -> Hashable:
+    return tuple((node.op, *(tensor.fact.shape for tensor in node.inputs)) for node in run)
+
+
+def as_pass(choose: Callable[[list[Node]], Variant | None]) -> Pass:
+    def rewriter(node: Node, graph: Graph) -> Rewrite | None:
+        run = graph.memo(_runs_by_last_node).get(node)
+        variant = choose(run) if run else None
+        return _Writer(Builder(graph, node.outputs[0], run), variant).write(run) if run and variant else None
+
+    return Pass("Winograd", "", rewriters={ANY_NODE: rewriter}, is_timed=True)
+
+
+def _runs_by_last_node(graph: Graph) -> dict[Node, list[Node]]:
+    return {run[-1]: run for run in runs(graph)}
 
 
 class _Writer:
