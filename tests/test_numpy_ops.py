@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import parse, run
+from helpers import operators, parse, run
 
+from dbb_onnx import apply_passes
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.view import Graph
@@ -46,3 +47,25 @@ def test_value_and_shape_are_onnxruntimes(body):
     (expected,) = run(model, {})
     assert fact.shape == expected.shape
     np.testing.assert_array_equal(fact.value(), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Unsqueeze(a, zero) y = Squeeze(t, none)",
+        "y = ReduceSum(huge)",
+        "y = Cast<to=6>(beyond)",
+        "y = CastLike(beyond, n)",
+        "y = ScatterND(a, twice, a)",
+        't = Reshape(a, line) y = LpPool<kernel_shape=[1], strides=[3], ceil_mode=1, auto_pad="SAME_LOWER">(t)',
+        "y = MaxPool<kernel_shape=[4], strides=[2]>(taps)",
+    ],
+)
+def test_what_runtimes_dispute_is_not_folded(body):
+    more = """, int64[0] none = {}, int64[2] huge = {9223372036854775805, 7}, float[2] beyond = {1e19, -1e19},
+      int64[2,1] twice = {1, -1}>"""
+    model = parse(f"g () => (z, s) {CONSTANTS[:-1]}{more} {{ {body} z = Concat<axis=0>(y, y) s = Shape(y) }}", 19)
+    result = apply_passes(model)
+    assert model.graph.node[-3].op_type in operators(result)
+    for expected, actual in zip(run(model, {}), run(result, {}), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)

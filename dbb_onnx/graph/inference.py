@@ -22,6 +22,7 @@ from dbb_onnx.graph.facts import INDICES, READABLE, SMALL, Fact
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
 from dbb_onnx.graph.shapes import SHAPE_RULES
+from dbb_onnx.graph.validity import Invalid, check_operands
 
 # Their results can be of any size, however small their operands.
 _GROWING = frozenset({"ConstantOfShape", "Expand", "Pad", "Range", "Tile"})
@@ -51,10 +52,15 @@ class Inference:
         if node.op == "Constant" and attributes and prod(attributes[0].t.dims) > SMALL:
             return [self.stored(attributes[0].t)]
         facts = [tensor.fact for tensor in node.inputs]
-        key = (node.op, len(node.outputs), *facts, *[attribute.SerializeToString() for attribute in attributes])
+        given = [tensor.fact if tensor.name else None for tensor in node.inputs]
+        key = (node.op, len(node.outputs), *given, *[attribute.SerializeToString() for attribute in attributes])
         if answer := self._answers.get(key):
             return answer
-        answer = [self._intern(fact) for fact in self._work_out(node)]
+        try:
+            answer = [self._intern(fact) for fact in self._work_out(node)]
+        except Invalid as why:
+            node.obstacle = why.with_traceback(None)
+            return [UNKNOWN] * len(node.outputs)
         # A size that was made up for this node says nothing about the next one like it.
         if _symbols(answer) <= _symbols(facts):
             self._answers[key] = answer
@@ -67,15 +73,19 @@ class Inference:
         self._check_arity(node)
         if node.op == "Constant":
             return [self._constant(node)]
+        check_operands(node, self.opset)
         operands = [tensor.fact for tensor in node.operands if tensor.name]
         if node.op == "Shape" and operands[0].shape is not None:
             dims = operands[0].shape[node.attributes.get("start") : node.attributes.get("end")]
             return [Fact.of(np.array(dims, object), TensorProto.INT64)]
         if node.op == "Identity":
             return operands
+        if node.op == "Squeeze" and (node.attributes.get("axes") == [] or (0,) in [f.shape for f in operands[1:]]):
+            self.has_disputes = True  # onnxruntime drops every axis of size one, and ONNX none
+            return [Fact(operands[0].dtype)]
         if node.op == "CastLike" and operands[0].constant and operands[1].dtype in READABLE:
             data, like = operands
-            return [Fact(like.dtype, data.shape, Lazy(np.asarray, data.constant, like.numpy_type))]
+            return [Fact(like.dtype, data.shape, Lazy(NUMPY_OPS["Cast"], data.constant, like.dtype))]
 
         constant = all(fact.constant for fact in operands) and node.op not in NEVER_FOLDED
         small = all(fact.is_small for fact in operands)
@@ -107,7 +117,8 @@ class Inference:
     def _check_arity(self, node: Node) -> None:
         """Passes take the operands that an operator requires for granted."""
         if schema := operators.schema(node.op, self.opset):
-            given = all(tensor.name for tensor in node.inputs[: schema.min_input])
+            is_variadic = schema.max_input > len(schema.inputs) and not node.has_bodies
+            given = all(tensor.name for tensor in node.operands[: None if is_variadic else schema.min_input])
             if not (given and schema.min_input <= node.arity <= schema.max_input and node.outputs):
                 raise InputError(f"Node '{node.label}' has too few or too many operands; export the model again.")
 
@@ -129,8 +140,10 @@ class Inference:
                 dtype = node.attributes["value"].data_type if node.attributes else TensorProto.FLOAT
         except Disputed:
             shape, dtype = tuple(map(disputed, node.inputs[0].fact.dims)), node.inputs[0].fact.dtype
-        except (Refusal, *MISFITS):
+        except Refusal:
             return None
+        except MISFITS as error:
+            raise Invalid(error) from error
         self.has_disputes |= any(isinstance(dim, Size) and dim.symbol.is_disputed for dim in shape)
         if any(isinstance(dim, int) and dim < 0 for dim in shape):
             return None
@@ -140,7 +153,7 @@ class Inference:
         names: dict[Size, str] = {}
         types, data = {}, {}
         proto = NodeProto(input=[t.name for t in node.operands], output=[t.name for t in node.outputs])
-        protos.copy_fields(node.proto, proto, {"input", "output", "domain"})
+        protos.copy_fields(node.proto, proto, {"input", "output", "domain", "name", "doc_string"})
         try:
             for tensor in (tensor for tensor in node.operands if tensor.name):
                 fact = tensor.fact
@@ -155,13 +168,11 @@ class Inference:
                 data,
                 opset_imports=[helper.make_opsetid("", self.opset)],
             )
-        except (
-            Refusal,
-            shape_inference.InferenceError,
-            checker.ValidationError,
-            RuntimeError,
-            ValueError,
-        ):
+        except (shape_inference.InferenceError, checker.ValidationError) as error:
+            if all(tensor.fact.dtype for tensor in node.operands if tensor.name):  # else that is what it objects to
+                raise Invalid(str(error).partition("\n")[0]) from error
+            return [UNKNOWN] * len(node.outputs)
+        except (Refusal, RuntimeError, ValueError):
             return [UNKNOWN] * len(node.outputs)
         sizes = {name: size for size, name in names.items()}
         return [_decode(found.get(tensor.name, TypeProto()), sizes) for tensor in node.outputs]

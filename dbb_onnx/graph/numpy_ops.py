@@ -23,6 +23,8 @@ def slices(rank: int, starts: Any, ends: Any, axes: Any = None, steps: Any = Non
     steps = [1] * len(starts) if steps is None else steps
     if any(step < 0 and not isinstance(end, Size) and end >= END for end, step in zip(ends, steps, strict=True)):
         raise Disputed("runtimes differ on a backward Slice to the largest end")
+    if 0 in steps or len({range(rank)[axis] for axis in axes}) != len(starts):
+        raise ValueError("a Slice needs distinct axes, and steps other than zero")
     return {
         int(axis) % rank: (start, end, int(step))
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
@@ -33,7 +35,10 @@ def margins(rank: int, pads: Any, constant_value: Any = None, axes: Any = None, 
     """A Pad's amounts before and after, for every axis."""
     result: list[tuple[Any, Any]] = [(0, 0)] * rank
     pads = np.asarray(pads).tolist()
-    for index, axis in enumerate(range(rank) if axes is None else axes):
+    axes = range(rank) if axes is None else axes
+    if len(pads) != 2 * len(axes):
+        raise ValueError("a Pad needs two amounts for each axis")
+    for index, axis in enumerate(axes):
         result[axis] = (pads[index], pads[index + len(pads) // 2])
     return result
 
@@ -72,12 +77,17 @@ def _scatter(data: Array, indices: Array, updates: Array, reduction: str = "none
         raise Refusal("the ScatterND reduces")
     if updates.shape != indices.shape[:-1] + data.shape[indices.shape[-1] :]:
         raise ValueError("the updates do not fit the indices")
+    places = np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), data.shape[: indices.shape[-1]], mode="wrap")
+    if np.unique(places).size < places.size:
+        raise Disputed("runtimes differ on a ScatterND that writes one place twice")
     result = data.astype(np.result_type(data, updates))
     result[tuple(np.moveaxis(indices, -1, 0))] = updates
     return result
 
 
 def _divide(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "i" and not b.all():
+        raise Disputed("runtimes differ on an integer divided by zero")
     quotient: Array = (a - np.fmod(a, b)) // b if a.dtype.kind == "i" else a / b  # integers round towards zero
     return quotient
 
@@ -90,8 +100,19 @@ def _range(start: Array, limit: Array, delta: Array, **_: Any) -> Array:
 
 def _sum(data: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
     chosen = () if axes is None else tuple(np.ravel(axes))
+    if data.dtype.kind == "i" and np.abs(data, dtype=np.float64).sum() > min(np.iinfo(data.dtype).max, 2**52):
+        raise Disputed("onnxruntime rounds and saturates a large sum of integers")
     wide = data.astype(np.int64 if data.dtype.kind == "i" else np.float64)
     return wide.sum(chosen or (() if noop_with_empty_axes else None), keepdims=bool(keepdims)).astype(data.dtype)
+
+
+def _cast(data: Array, to: int, **_: Any) -> Array:
+    dtype = helper.tensor_dtype_to_np_dtype(to)
+    if dtype.kind == "i" and data.dtype.kind not in "ib":
+        whole, limit = np.trunc(data.astype(np.float64)), -float(np.iinfo(dtype).min)
+        if not np.all((-limit <= whole) & (whole < limit)):
+            raise Disputed("processors differ on a Cast of a number that the integer type cannot hold")
+    return data.astype(dtype, copy=False)
 
 
 def _filled(shape: Array, value: TensorProto | None = None) -> Array:
@@ -102,7 +123,7 @@ def _filled(shape: Array, value: TensorProto | None = None) -> Array:
 NUMPY_OPS: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "And": np.logical_and,
-    "Cast": lambda data, to, **_: data.astype(helper.tensor_dtype_to_np_dtype(to), copy=False),
+    "Cast": _cast,
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "ConstantOfShape": _filled,
     "Div": _divide,

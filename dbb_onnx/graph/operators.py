@@ -50,11 +50,19 @@ def _obstacle(op: str, opset: int, *attributes: tuple[str, int]) -> Refusal | No
 
 
 @cache
-def check_types(op: str, opset: int, types: Sequence[int]) -> None:
-    """Refuse operands that an operator does not take. A type of zero is unknown."""
+def operand_types(op: str, opset: int) -> list[tuple[str, set[int]]]:
+    """For each operand, its type variable and the element types that it may have."""
     found = schema(op, opset)
     assert found is not None
+    codes = {f"tensor({name.lower()})": code for name, code in TensorProto.DataType.items()}
+    return [(each.type_str, {codes[name] for name in each.types if name in codes}) for each in found.inputs]
+
+
+@cache
+def check_types(op: str, opset: int, types: Sequence[int]) -> None:
+    """Refuse operands that an operator does not take. A type of zero is unknown."""
+    formals = operand_types(op, opset)
     for index, dtype in enumerate(types):
-        name = TensorProto.DataType.Name(dtype).lower()
-        if dtype and f"tensor({name})" not in found.inputs[min(index, len(found.inputs) - 1)].types:
+        if dtype and dtype not in formals[min(index, len(formals) - 1)][1]:
+            name = TensorProto.DataType.Name(dtype).lower()
             raise Refusal(f"it would become a {op}, which takes no {name} at opset {opset}")

@@ -48,6 +48,8 @@ def _broadcast_dim(a: Dim, b: Dim) -> Dim:
         return b if a == 1 else a
     if isinstance(a, Size) and isinstance(b, Size):
         return unknown(max(guess(a), guess(b)))
+    if isinstance(a, int) and isinstance(b, int):
+        raise ValueError(f"sizes {a} and {b} do not broadcast")
     return b if isinstance(a, Size) else a
 
 
@@ -61,15 +63,19 @@ def _windowed(node: Node) -> Shape:
         channels = node.inputs[1].fact.dims[0]
     elif node.op == "ConvTranspose":
         channels = node.inputs[1].fact.dims[1] * node.attributes.get("group", 1)
-    window = read_window(node)
+    is_same, ceil_mode = node.attributes.get("auto_pad", "").startswith("SAME"), node.attributes.get("ceil_mode")
+    try:
+        window = read_window(node)
+    except Refusal:
+        if is_same and node.op.endswith("Pool"):  # ONNX's inference cannot be trusted with these either
+            return (batch, channels, *map(disputed, lengths))
+        raise
     sizes = windows.outputs(window, tuple(lengths))
-    if (
-        node.op != "Conv"
-        and node.attributes.get("auto_pad", "").startswith("SAME")
-        and any(a.dilation > 1 for a in window)
-    ):
+    if node.op != "Conv" and is_same and any(axis.dilation > 1 for axis in window):
         sizes = tuple(map(disputed, sizes))  # onnxruntime leaves the dilation out of the padding
-    if node.attributes.get("ceil_mode"):  # ONNX's inference may count a last window that starts in the padding
+    # onnxruntime may pool once where the window is larger than the input.
+    sizes = tuple(disputed(1) if isinstance(size, int) and size < 1 else size for size in sizes)
+    if ceil_mode:  # ONNX's inference may count a last window that starts in the padding
         plain = read_window(node, honour_ceil_mode=False)
         counted = [
             (length + axis.extra + axis.stride - 1) // axis.stride for axis, length in zip(plain, lengths, strict=True)
@@ -173,7 +179,7 @@ def _resize(node: Node) -> Shape:
     elif sizes or attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         resized = [disputed(dims[axis]) for axis in axes]
     else:
-        scales = attributes.get("scales") or _values([node.operand(2) or node.inputs[1]])[0]
+        scales = attributes.get("scales") or _values([node.operand(2) or node.inputs[1]])[0] or ()
         resized = [_scaled(dims[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
     for axis, size in zip(axes, resized, strict=True):
         dims[axis] = size

@@ -87,7 +87,9 @@ def _choose_first(rule: Rule, node: Node, graph: Graph) -> Rewrite | None:
 def reshaped_transpose(last: Node) -> list[Node]:
     """The Reshape and Transpose that lead to this Reshape, and itself; or nothing."""
     turn = last.inputs[0].producer if last.op == "Reshape" else None
-    split = turn.inputs[0].producer if turn and turn.op == "Transpose" and "perm" in turn.attributes else None
-    if turn and split and split.op == "Reshape" and not (turn.inputs[0].protected or last.inputs[0].protected):
+    if not turn or turn.op != "Transpose" or turn.obstacle or "perm" not in turn.attributes:
+        return []
+    split = turn.inputs[0].producer
+    if split and split.op == "Reshape" and not (turn.inputs[0].protected or last.inputs[0].protected):
         return [split, turn, last]
     return []

@@ -26,6 +26,8 @@ def carry_back(carriers: Mapping[str, Carrier], node: Node, graph: Graph) -> Rew
     path: list[Node] = []
     tensor = _operand(node)
     while tensor.only_reader and (maker := tensor.producer) and maker.op in carriers and len(path) < LONGEST_CARRY:
+        if maker.obstacle:
+            return None
         path.insert(0, maker)
         tensor = maker.inputs[0]
     last = tensor.producer if path and tensor.only_reader else None
@@ -65,7 +67,7 @@ def _operand(affine: Node) -> Tensor:
 def _next(node: Node) -> Node | None:
     """The one node that works on this one's result."""
     reader = node.outputs[0].only_reader
-    return reader if reader and reader.inputs[0] is node.outputs[0] else None
+    return reader if reader and not reader.obstacle and reader.inputs[0] is node.outputs[0] else None
 
 
 def _is_bias(node: Node) -> bool:

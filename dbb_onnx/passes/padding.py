@@ -17,7 +17,8 @@ from dbb_onnx.passes.base import Pass
 def pad(node: Node, output: Tensor) -> LinearOp | None:
     parameters = node.parameters()
     fill = np.array(pad_value(*parameters, **node.attributes))
-    return LinearOp(node.inputs[:1], surround(margins(len(output.fact.dims), *parameters, **node.attributes), fill))
+    amounts = margins(len(node.inputs[0].fact.dims), *parameters, **node.attributes)
+    return LinearOp(node.inputs[:1], surround(amounts, fill))
 
 
 def surround(amounts: Sequence[tuple[int, int]], fill: Array) -> Callable[[Form], Form]:

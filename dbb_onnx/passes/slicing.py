@@ -11,7 +11,7 @@ from dbb_onnx.passes.base import Pass
 
 
 def slice_(node: Node, output: Tensor, strided: bool = False) -> LinearOp | None:
-    bounds = slices(len(output.fact.dims), *node.parameters(), **node.attributes)
+    bounds = slices(len(node.inputs[0].fact.dims), *node.parameters(), **node.attributes)
     if not strided and any(step != 1 for *_, step in bounds.values()):
         return None
     return _cut(
