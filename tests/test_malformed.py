@@ -128,6 +128,7 @@ def after_a_conv(body):
         "y = Slice(a, zero, pair)",
         "y = Slice(a, lone, lone)",
         "y = Pad(a, pair)",
+        "t = ConstantOfShape(lone) y = Add(a, t)",
         "y = Reshape(a, p_four)",
         'y = Resize(a, "", "")',
         "t = Cast<to=0>(one) y = Add(a, t)",

@@ -71,6 +71,8 @@ def _fits_rank(node: Node) -> bool:
         case "BatchNormalization":
             sizes = (shape[1] if rank > 1 else 1, *(node.inputs[1].fact.shape or ())[:1])
             return rank > 0 and len({size for size in sizes if isinstance(size, int)}) < 2
+        case "ConstantOfShape":
+            return rank == 1
         case "Gemm":
             return rank == 2
         case "DepthToSpace" | "SpaceToDepth":
