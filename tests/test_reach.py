@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from helpers import BLOCK, assert_close, assert_same, feed, ops, optimized, parse, reasons, run, weights
+from helpers import BLOCK, assert_close, assert_same, feed, ops, optimized, parse, reasons, run, view, weights
 from onnx import helper, numpy_helper
 
 from dbb_onnx import InputError, apply_passes, optimize
@@ -184,3 +184,23 @@ def test_nodes_out_of_order_are_an_ordinary_file():
     result = optimize(shuffled, strict=True).model
     assert ops(result) == {"Conv": 1}
     assert_same(model, result)
+
+
+def test_a_size_that_is_multiplied_and_divided_again_is_the_same_size():
+    graph = view(
+        parse("""g (float[N,3,T,8] x) => (float[N,3,T,T] y) <int64[1] last = {8}> {
+      size = Shape<end=3>(x)
+      merged = Flatten<axis=3>(x)
+      target = Concat<axis=0>(size, last)
+      back = Reshape(merged, target)
+      turned = Transpose<perm=[0,1,3,2]>(back)
+      y = MatMul(x, turned)
+      times = Shape<start=2, end=3>(x)
+      minus = Constant<value_ints=[-1]>()
+      rest = Concat<axis=0>(minus, times, last)
+      heads = Reshape(merged, rest)
+    }""")
+    )
+    batch, _, length, _ = graph.tensors["x"].fact.dims
+    assert graph.tensors["y"].fact.dims == (batch, 3, length, length)
+    assert graph.tensors["heads"].fact.dims[0] // 3 == batch

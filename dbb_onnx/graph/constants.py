@@ -86,14 +86,8 @@ def _cast(data: Array, to: int, **_: Any) -> Array:
     return data
 
 
-_PICKING = (
-    "Gather",
-    "Slice",
-    "Squeeze",
-    "Unsqueeze",
-    "Reshape",
-    "Identity",
-)  # only their first operand may be symbolic
+# Only their first operand may be symbolic.
+_PICKING = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity")
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{op: NUMPY_OPS[op] for op in ("Add", "Sub", "Concat", "Where", *_PICKING)},
     "Cast": _cast,

@@ -5,13 +5,12 @@ A rule returns the shape of the first output, or raises `Refusal` to leave the n
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import mul
 from typing import Any
 
 import numpy as np
 
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.size import Dim, Shape, Size, disputed, guess, is_static, unknown, volume
+from dbb_onnx.algebra.size import Dim, Shape, Size, disputed, guess, is_static, product, quotient, unknown, volume
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.facts import at_least
 from dbb_onnx.graph.nodes import Node, Tensor
@@ -143,25 +142,24 @@ def _transpose(node: Node) -> Shape:
 
 def _flatten(node: Node) -> Shape:
     dims, axis = node.inputs[0].fact.dims, node.attributes.get("axis", 1)
-    return tuple(reduce(mul, part, 1) for part in (dims[:axis], dims[axis:]))
+    return product(dims[:axis]), product(dims[axis:])
 
 
 def _missing(whole: Shape, given: list[Dim]) -> Dim:
     """The size that makes up the volume of `whole`."""
     if 0 in whole:
         return 0
-    left, likely = list(whole), volume(whole) // volume(given)
-    for dim in given:
-        if isinstance(dim, Size):
-            if dim not in left:
-                return unknown(likely)
-            left.remove(dim)
-    symbolic = [dim for dim in left if isinstance(dim, Size)]
-    have, need = (volume(dim for dim in dims if isinstance(dim, int)) for dims in (left, given))
-    factor, rest = divmod(have, need)
-    if rest or len(symbolic) > 1:
-        return unknown(likely)
-    return symbolic[0] * factor if symbolic else factor
+    exact = quotient(whole, given)
+    return unknown(volume(whole) // volume(given)) if exact is None else exact
+
+
+def _matmul(node: Node) -> Shape:
+    left, right = (tensor.fact.dims for tensor in node.operands)
+    if min(len(left), len(right)) < 2:
+        raise Refusal("left to ONNX")
+    if is_static((left[-1], right[-2])) and left[-1] != right[-2]:
+        raise ValueError(f"it multiplies rows of {left[-1]} by columns of {right[-2]}")
+    return (*_broadcast(left[:-2], right[:-2]), left[-2], right[-1])
 
 
 def _range(node: Node) -> Shape:
@@ -205,6 +203,7 @@ SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
     "Concat": _concat,
     "Expand": lambda node: _broadcast(node.inputs[0].fact.dims, _target(node.inputs[1])),
     "Flatten": _flatten,
+    "MatMul": _matmul,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
