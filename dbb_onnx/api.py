@@ -8,22 +8,23 @@ from typing import TypeVar
 
 from onnx import ModelProto
 
-from dbb_onnx.checks.feeds import Feed, Inputs, fixed_in_second, read_inputs
-from dbb_onnx.checks.settings import Settings
+from dbb_onnx.checks.feeds import Feeds
+from dbb_onnx.checks.given import Inputs, fixed_in_second, named, read_inputs
+from dbb_onnx.checks.runner import Subject
+from dbb_onnx.checks.settings import SECONDS, Settings
 from dbb_onnx.checks.timing import Target, latencies, race
-from dbb_onnx.checks.whole import Subject, compare_models
+from dbb_onnx.checks.whole import check_size, compare_models
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
 from dbb_onnx.explain.recorder import Recorder
 from dbb_onnx.files.atomic import check_writable
 from dbb_onnx.files.reading import ModelOrPath, open_model
-from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.custom import UserRewrite, as_pass
 from dbb_onnx.pipeline import select
 from dbb_onnx.pipeline.job import Job, Result, Rewriting
-from dbb_onnx.report.record import Latency, Report, Verification
+from dbb_onnx.report.record import Comparison, Latency, Report, Verification
 from dbb_onnx.runtime import RunError
 from dbb_onnx.tune.search import Search, TuneOptions
 
@@ -70,6 +71,7 @@ def optimize(
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     rtol: float | None = None,
     atol: float | None = None,
+    verify_seconds: float = SECONDS,
     tune: bool = False,
     threads: int = 0,
     tune_seconds: float = 60.0,
@@ -88,7 +90,7 @@ def optimize(
     tuning = TuneOptions.checked(tune, _several(providers), threads, tune_seconds)
     if not verify and (strict or (providers and not tune) or custom_ops or rtol is not None or atol is not None):
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
-    settings = _settings(providers, custom_ops, rtol, atol, strict) if verify else None
+    settings = _settings(providers, custom_ops, rtol, atol, verify_seconds, strict) if verify else None
 
     job = Job(model, rewriting, inputs)
     job.check_weights(are_needed=verify or output is not None)
@@ -136,15 +138,27 @@ def verify(
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     rtol: float | None = None,
     atol: float | None = None,
+    verify_seconds: float = SECONDS,
 ) -> Verification:
     """Run two models on the same inputs. The result's `ok` says whether every output was compared and agreed."""
-    settings = _settings(providers, custom_ops, rtol, atol)
+    settings = _settings(providers, custom_ops, rtol, atol, verify_seconds)
     (first_model, first_storage), (second_model, second_storage) = open_model(first), open_model(second)
     feed = read_inputs(inputs, first_model)
-    shapes = _shapes({**fixed_in_second(first_model, second_model), **(input_shapes or {})}, feed)
+    shapes = {**fixed_in_second(first_model, second_model), **named(input_shapes or {}, first_model)}
+    shapes |= {name: array.shape for name, array in feed.items()}
+    try:
+        check_size(first_model, second_model)
+    except Refusal as refusal:
+        unchecked = {value.name: refusal.reason for value in first_model.graph.output}
+        return Verification([Comparison(provider, not_compared=unchecked) for provider in settings.providers])
     with first_storage.unchanged(), second_storage.unchanged():
-        subjects = _subject(first_model, first_storage, shapes), _subject(second_model, second_storage, {})
-        return Verification(compare_models(*subjects, settings, feed, shapes))
+        graph = Graph(first_model.graph, Context(first_model, first_storage, input_shapes=shapes))
+        other = Graph(second_model.graph, Context(second_model, second_storage))
+        subjects = (
+            Subject(first_model, first_storage, count(graph)),
+            Subject(second_model, second_storage, count(other)),
+        )
+        return Verification(compare_models(*subjects, settings, Feeds(graph, feed)))
 
 
 def bench(
@@ -180,24 +194,16 @@ def _rewriting(
     return Rewriting(passes, _several(keep), input_shapes or {})
 
 
-def _subject(model: ModelProto, storage: Storage, shapes: InputShapes) -> Subject:
-    graph = Graph(model.graph, Context(model, storage, input_shapes=shapes))
-    return Subject(model, storage, count(graph))
-
-
 def _settings(
     providers: Sequence[str],
     custom_ops: Sequence[str | os.PathLike[str]],
     rtol: float | None,
     atol: float | None,
+    seconds: float,
     strict: bool = False,
 ) -> Settings:
     libraries = [str(Path(library).absolute()) for library in _several(custom_ops)]
-    return Settings.checked(_several(providers), libraries, rtol, atol, strict)
-
-
-def _shapes(given: InputShapes | None, feed: Feed) -> InputShapes:
-    return {**(given or {}), **{name: array.shape for name, array in feed.items()}}
+    return Settings.checked(_several(providers), libraries, rtol, atol, strict, seconds)
 
 
 def _several(values: Collection[T]) -> list[T]:

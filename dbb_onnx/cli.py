@@ -3,6 +3,7 @@
 import atexit
 import gc
 import json
+import re
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial, reduce
@@ -58,10 +59,11 @@ def main() -> None:
 def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
     shapes = {}
     for value in values:
-        name, _, sizes = value.rpartition("=")
-        if not name or not all(size.strip().isdecimal() and int(size) > 0 for size in sizes.split(",")):
+        found = re.fullmatch(r"(?:(.+)[=:])?\s*[\[(]?(\d+(?:\s*[,xX]\s*\d+)*),?[\])]?\s*", value)
+        sizes = [int(size) for size in re.findall(r"\d+", found[2])] if found else [0]
+        if not (found and all(sizes)):
             raise click.BadParameter(f"{value!r} is not of the form x=1,3,224,224.")
-        shapes[name] = [int(size) for size in sizes.split(",")]
+        shapes[found[1] or ""] = sizes
     return shapes
 
 
@@ -111,11 +113,11 @@ _rewrite_options = _together(
     _quiet_option,
 )
 _verification_options = _together(
-    click.option("--inputs", metavar="FILE.npz", type=click.Path(), help="Real data to compare on, by input name."),
+    click.option("--inputs", metavar="FILE", type=click.Path(), help="Real data: an .npz by input name, or an .npy."),
     click.option(
         "--provider",
         "providers",
-        type=click.Choice(["cpu", "cuda"]),
+        metavar="[cpu|cuda]",
         multiple=True,
         help="Where to compare. Repeatable. Default: CPU, and CUDA if it works.",
     ),
@@ -128,6 +130,7 @@ _verification_options = _together(
     ),
     click.option("--rtol", type=float, help="Error allowed, as a share of a tensor's range. Default: by element type."),
     click.option("--atol", type=float, help="Absolute error allowed on top of that. Default: 0."),
+    click.option("--verify-seconds", type=float, default=40.0, help="The time limit for each check. Default: 40."),
 )
 
 
@@ -208,7 +211,7 @@ def verify(first: str, second: str, quiet: bool, **options: Any) -> None:
 
 @main.command()
 @click.argument("models", nargs=-1, type=click.Path(readable=False))
-@click.option("--provider", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
+@click.option("--provider", metavar="[cpu|cuda]", default="cpu", show_default=True)
 @_threads_option
 @_input_shape_option
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=3.0, show_default=True, help="How long to time for.")

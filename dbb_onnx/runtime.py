@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from pathlib import Path
+from threading import TIMEOUT_MAX, Timer
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 
 class RunError(Exception):
     """onnxruntime could not load or run a model."""
+
+
+class TimeLimit(RunError):
+    pass
 
 
 @cache
@@ -90,9 +95,25 @@ class Session:
             if part.ep_name != PROVIDERS["cuda"] and any(node.op_type == "Conv" for node in part.get_nodes()):
                 raise RunError("onnxruntime put a Conv on the CPU")
 
-    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        with _as_run_error():
-            values = self._session.run(None, {name: np.asarray(array, order="C") for name, array in feeds.items()})
+    def close(self) -> None:
+        """Let go of its files."""
+        del self._session
+
+    def run(self, feeds: Mapping[str, Array], seconds: float = TIMEOUT_MAX) -> dict[str, Any]:
+        """Past `seconds`, it stops after the node that it is at."""
+        options = onnxruntime().RunOptions()
+        timer = Timer(min(seconds, TIMEOUT_MAX), setattr, (options, "terminate", True))
+        timer.start()
+        try:
+            with _as_run_error():
+                arrays = {name: np.asarray(array, order="C") for name, array in feeds.items()}
+                values = self._session.run(None, arrays, options)
+        except RunError as error:
+            if options.terminate:
+                raise TimeLimit(f"a run took more than {seconds:.3g} s") from error
+            raise
+        finally:
+            timer.cancel()
         return {output.name: value for output, value in zip(self._session.get_outputs(), values, strict=True)}
 
     def repeater(self, feeds: Mapping[str, Array]) -> Callable[[], None]:

@@ -12,7 +12,8 @@ from dbb_onnx.checks.settings import Tolerance
 # A channel that nearly cancels still carries the rounding of its terms, so its range counts as at least this
 # share of the whole tensor's.
 FAINTEST_CHANNEL = 1e-2
-SMALLEST_MASK = 1e3  # values from here on that stand far above all others, such as -1e9, do not set their range
+FEWEST_IN_PART = 8  # values; fewer can all be small by chance
+FAINTEST_PART = 1e-4  # of the whole range or of one, whichever is less; below that it may be what a difference left
 WIDEST_BORDER = 8
 
 
@@ -42,16 +43,16 @@ def worst(verdicts: Sequence[Verdict]) -> Verdict:
 
 def compare(expected: Any, actual: Any, tolerance: Tolerance, channel_axis: int | None = None) -> Verdict:
     """Values are as onnxruntime returns them. With `channel_axis`, each channel is held to its own range."""
-    expected_parts, actual_parts = list(_arrays(expected)), list(_arrays(actual))
+    expected_parts, actual_parts = list(arrays_in(expected)), list(arrays_in(actual))
     if len(expected_parts) != len(actual_parts):
         return Verdict(inf, f"has {len(actual_parts)} parts instead of {len(expected_parts)}")
     return worst([_compare(a, b, tolerance, channel_axis) for a, b in zip(expected_parts, actual_parts, strict=True)])
 
 
-def _arrays(value: Any) -> Iterator[Array]:
+def arrays_in(value: Any) -> Iterator[Array]:
     if isinstance(value, list):
         for part in value:
-            yield from _arrays(part)
+            yield from arrays_in(part)
     elif isinstance(value, dict):
         yield from (np.array(list(value)), np.array(list(value.values())))
     elif value is not None:
@@ -76,9 +77,12 @@ def _compare(expected: Array, actual: Array, tolerance: Tolerance, channel_axis:
     if not finite.any():
         return Verdict(is_evidence=False)
 
-    ranges = _ranges(np.abs(expected), channel_axis)
+    magnitudes = np.abs(expected)
     with np.errstate(over="ignore"):
         difference = np.abs(expected - actual)
+        if not difference.any():
+            return Verdict()
+        ranges = _ranges_of_parts(magnitudes) if channel_axis is None else _ranges_of_channels(magnitudes, channel_axis)
         largest = difference.max(tuple(axis for axis, size in enumerate(ranges.shape) if size == 1), keepdims=True)
         error, needed = float((largest / ranges).max()), float(((largest - tolerance.atol) / ranges).max())
     if needed <= tolerance.rtol:
@@ -87,18 +91,44 @@ def _compare(expected: Array, actual: Array, tolerance: Tolerance, channel_axis:
     return Verdict(error, f"differs by {error:.1e} of its range {place}", True, Tolerance(needed, float(largest.max())))
 
 
-def _ranges(magnitudes: Array, channel_axis: int | None) -> Array:
-    """What each value's error is measured against."""
+def _ranges_of_channels(magnitudes: Array, channel_axis: int) -> Array:
     others = tuple(axis for axis in range(magnitudes.ndim) if axis != channel_axis)
     ranges: Array = magnitudes.max(others, keepdims=True).astype(np.float64)
-    whole = ranges.max()
-    if channel_axis is None and whole >= SMALLEST_MASK:
-        masked = magnitudes > whole / 10
-        if 0 < (rest := magnitudes.max(where=~masked, initial=0)) < whole / 100:
-            return np.asarray(np.where(masked, whole, rest))
     # A few values do not tell a channel's range.
-    np.maximum(ranges, max(whole * max(FAINTEST_CHANNEL, ranges.size / magnitudes.size), 1e-300), out=ranges)
-    return ranges
+    return np.maximum(ranges, max(ranges.max() * max(FAINTEST_CHANNEL, ranges.size / magnitudes.size), 1e-300))
+
+
+def _ranges_of_parts(magnitudes: Array) -> Array:
+    """Values far below the rest, such as scores beside boxes or logits beside a mask, are held to their own range.
+
+    A part is a set of values, or of slices along one axis, that a wide gap separates from all larger ones.
+    """
+    ranges = _tiers(magnitudes, max(FEWEST_IN_PART, magnitudes.size // 50))
+    for axis, size in enumerate(magnitudes.shape):
+        if 1 < size <= magnitudes.size // FEWEST_IN_PART:
+            others = tuple(other for other in range(magnitudes.ndim) if other != axis)
+            # What just gets past a ReLU carries the rounding of what does not.
+            is_clipped = 2 * np.count_nonzero(magnitudes, others, keepdims=True) < magnitudes.size // size
+            largest = magnitudes.max(others, keepdims=True)
+            ranges = np.minimum(ranges, _tiers(np.where(is_clipped, largest.max(), largest), 1))
+    return np.maximum(ranges, 1e-300)
+
+
+def _tiers(magnitudes: Array, fewest: int) -> Array:
+    """For each magnitude, the largest that can be reached from it without crossing two empty octaves."""
+    whole = float(magnitudes.max())
+    faintest = FAINTEST_PART * min(whole, 1)
+    octaves = np.frexp(np.maximum(magnitudes, faintest))[1] - np.frexp(faintest)[1]
+    counts = np.bincount(octaves.ravel())
+    occupied = np.flatnonzero(counts[1:]) + 1
+    tiers = np.split(occupied, np.flatnonzero(np.diff(occupied) > 2) + 1)
+    parts = [tier for tier in tiers[:-1] if counts[tier].sum() >= fewest]
+    if not parts:
+        return np.full((1,) * magnitudes.ndim, whole)
+    ranges = np.full(len(counts), whole)
+    for tier in reversed(parts):
+        ranges[: tier[-1] + 1] = magnitudes.max(where=octaves == tier[-1], initial=0)
+    return np.asarray(ranges[octaves])
 
 
 def _place(wrong: Array, weight: Array, channel_axis: int | None) -> str:

@@ -1,115 +1,144 @@
-"""Inputs for a comparison of whole models: the user's, and seeded random ones for the rest."""
+"""Seeded inputs for a model. Which sizes and values to try is read off its graph."""
 
-import os
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
-from typing import TypeAlias
+from collections.abc import Mapping
+from enum import Enum
+from itertools import islice, product
+from math import prod
+from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, TensorProto
 
+from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import guess, is_static
-from dbb_onnx.errors import InputError, Refusal
-from dbb_onnx.graph.context import InputShapes
-from dbb_onnx.graph.facts import REALS, Fact, input_fact
+from dbb_onnx.checks.given import Feed, required_inputs
+from dbb_onnx.checks.input_sizes import InputSizes, Sizes
+from dbb_onnx.checks.input_uses import uses_of
+from dbb_onnx.errors import Refusal
+from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph.facts import REALS
+from dbb_onnx.graph.view import Graph
 
-Feed: TypeAlias = dict[str, Array]
-Inputs: TypeAlias = Mapping[str, Array] | str | os.PathLike[str]
-Resize: TypeAlias = Callable[[int, int], int]  # from a symbolic axis and its likely size to the size to use
-COMMON_SIDES = (32, 48, 64)
-
-
-def read_inputs(inputs: Inputs | None, model: ModelProto) -> Feed:
-    """The user's arrays, in the types that the model declares."""
-    if inputs is None or isinstance(inputs, Mapping):
-        arrays = {name: np.asarray(array) for name, array in (inputs or {}).items()}
-    else:
-        try:
-            with np.load(inputs, allow_pickle=False) as archive:
-                arrays = dict(archive)
-        except (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or "it is not an .npz file of plain arrays"
-            raise InputError(
-                f"Cannot read '{inputs}': {cause}; write it with numpy.savez(path, NAME=array)."
-            ) from error
-    types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
-    for name, array in arrays.items():
-        if types.get(name, TensorProto.UNDEFINED) not in (TensorProto.UNDEFINED, TensorProto.STRING):
-            dtype = helper.tensor_dtype_to_np_dtype(types[name])
-            if not np.can_cast(array.dtype, np.float64 if types[name] in REALS else dtype, "same_kind"):
-                raise InputError(f"Input '{name}' is {dtype}, but the data given for it is {array.dtype}.")
-            arrays[name] = array.astype(dtype, copy=False)
-    return arrays
+KNOB_ELEMENTS = 4  # an input this small, beside a larger one, is a setting such as a speed or a sample rate
+MOST_SETTINGS = 8
 
 
-def required_inputs(model: ModelProto) -> list[ValueInfoProto]:
-    defaults = {tensor.name for tensor in model.graph.initializer}
-    return [value for value in model.graph.input if value.name not in defaults]
+class Range(Enum):
+    UNIT = "unit noise"
+    PIXELS = "values of 0 to 255"
+    IMPLIED = "the values that its first shift and scale imply"
 
 
-def fixed_in_second(first: ModelProto, second: ModelProto) -> InputShapes:
-    """The shapes of inputs that the first model leaves open and the second does not."""
-    theirs = {value.name: input_fact(value.type).shape or () for value in required_inputs(second)}
-    shapes = {}
-    for value in required_inputs(first):
-        own, other = input_fact(value.type).shape or (), theirs.get(value.name, ())
-        if (
-            is_static(other)
-            and len(own) == len(other) > 0
-            and all(a == b or not isinstance(a, int) for a, b in zip(own, other, strict=True))
-        ):
-            shapes[value.name] = list(map(guess, other))
-    return shapes
+class Trial(NamedTuple):
+    sizes: Sizes
+    values: Range = Range.UNIT
+    setting: int = 0  # which combination of flags and compared values
 
 
-def make_feeds(model: ModelProto, given: Feed, shapes: InputShapes) -> Iterator[list[Feed]]:
-    """First a feed at the size analysed and, where it could take another path, one at an odd size with other flags.
+class Feeds:
+    """It keeps nothing of the graph that a rewrite could change."""
 
-    Then, for a model that runs on neither, feeds at other common sizes.
-    """
-    missing = [v for v in required_inputs(model) if v.name not in given and not v.type.HasField("optional_type")]
-    facts = {
-        value.name: input_fact(value.type, tuple(shapes[value.name]) if value.name in shapes else None)
-        for value in missing
-    }
-    is_symbolic = any(not is_static(fact.shape or ()) for name, fact in facts.items() if name not in shapes)
-    random = np.random.default_rng(0)
+    def __init__(self, graph: Graph, given: Feed) -> None:
+        self.given, context = given, graph.context
+        required = [v for v in required_inputs(context.model) if not v.type.HasField("optional_type")]
+        self.facts = {value.name: graph.tensors[value.name].fact for value in required if value.name not in given}
+        self.uses = {name: uses_of(graph, name) for name in self.facts}
+        self.tables = {name: {key: t.fact for key, t in uses.tables.items()} for name, uses in self.uses.items()}
+        self.first_rows: dict[str, Array] = {}  # of its tables, that an input is to pick before any other
+        self.sizes = InputSizes(graph, self.facts.keys() - context.input_shapes.keys())
+        self._shapes = {name: context.input_shapes[name] for name in self.facts if name in context.input_shapes}
+        self.settings = _combinations({name: values for name in self.facts if (values := self._choices(name))})
 
-    def feed(resize: Resize, ones: bool = True) -> Feed:
-        return given | {
-            name: _generate(name, fact, _as_is if name in shapes else resize, random, ones)
-            for name, fact in facts.items()
-        }
+    def _choices(self, name: str) -> list[float]:
+        """For a flag, or a number that the graph compares with others."""
+        fact, compared = self.facts[name], self.uses[name].compared
+        if not self._is_small(name):
+            return []
+        if fact.dtype == TensorProto.BOOL:
+            return [1, 0]
+        near = [other for value in compared for other in (value // 2 if value > 2 else value - 1, value + 1)]
+        return list(dict.fromkeys([*compared, *near]))
 
-    varies = is_symbolic or any(fact.dtype not in REALS for fact in facts.values())
-    yield [feed(_as_is), *([feed(_odd, ones=False)] if varies else [])]
-    if is_symbolic:
-        yield [feed(partial(_square, side)) for side in COMMON_SIDES]
+    def _is_small(self, name: str) -> bool:
+        shape = self.facts[name].shape
+        return shape is not None and (len(shape) < 2 or set(shape) == {1}) and self._elements(name) <= KNOB_ELEMENTS
+
+    def _elements(self, name: str) -> int:
+        return prod(self._shape(name, next(self.sizes.search())))
+
+    def _shape(self, name: str, sizes: Sizes) -> list[int]:
+        return list(self._shapes.get(name) or (self.sizes.resolve(dim, sizes) for dim in self.facts[name].shape or ()))
+
+    def aim_at_differences(self, other: ModelProto, storage: Storage, own_storage: Storage) -> None:
+        """A few tokens cannot cover a large table, so they pick the rows in which another model's differs."""
+        theirs = {tensor.name: tensor for tensor in other.graph.initializer if storage is not own_storage}
+        for name, tables in self.tables.items():
+            for key in (key for key in tables if key in theirs and tuple(theirs[key].dims) == tables[key].shape):
+                differs = tables[key].value() != storage.read(theirs[key])
+                rows = np.flatnonzero(differs.reshape(len(differs), -1).any(1))
+                self.first_rows[name] = np.union1d(self.first_rows.get(name, rows), rows)
+
+    def make(self, trial: Trial) -> Feed:
+        random = np.random.default_rng([list(Range).index(trial.values), trial.setting])
+        return self.given | {name: self._generate(name, trial, random) for name in self.facts}
+
+    def _generate(self, name: str, trial: Trial, random: np.random.Generator) -> Array:
+        fact, uses, shape = self.facts[name], self.uses[name], self._shape(name, trial.sizes)
+        if fact.shape is None or fact.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
+            raise Refusal(f"input '{name}' cannot be made up; give it with --inputs or --input-shape")
+        if prod(shape) > limits.VERIFIED_ELEMENTS:
+            raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
+        is_knob = self._is_small(name) and not all(map(self._is_small, self.facts))
+        if name in self.settings[trial.setting]:
+            values = np.full(shape, self.settings[trial.setting][name])
+        elif uses.rows:
+            values = self._rows(name, prod(shape), random).reshape(shape)
+        elif fact.dtype in REALS and is_knob:  # near one, since it may divide or set a length
+            values = random.uniform(0.8, 1.25, shape) * (-1 if trial.values is Range.IMPLIED else 1)
+        elif fact.dtype in REALS:
+            values = _reals(trial.values, shape, uses.mean, uses.spread, random)
+        elif fact.dtype in (TensorProto.UINT8, TensorProto.INT8):
+            values = random.integers(0, 256, shape, np.uint8)
+        elif trial.values is Range.UNIT:  # masks and lengths, for which one is the safest value
+            values = np.ones(shape, np.int8)
+        elif len(shape) < 2 and fact.dtype != TensorProto.BOOL and self.sizes.lengths:
+            values = np.full(shape, trial.sizes[self.sizes.lengths[0]] if trial.values is Range.PIXELS else 2)
+        else:
+            values = random.integers(
+                0, 2 if trial.values is Range.PIXELS or fact.dtype == TensorProto.BOOL else 9, shape
+            )
+        with np.errstate(over="ignore"):
+            return np.asarray(values).astype(fact.numpy_type, copy=False)
+
+    def _rows(self, name: str, count: int, random: np.random.Generator) -> Array:
+        """As many different ones as there is room for, the last and the first among them."""
+        rows, first = self.uses[name].rows, self.first_rows.get(name, np.zeros(0, int))
+        wanted = [*random.permutation(first[first < rows]), rows - 1, 0, *random.choice(rows, min(rows, count), False)]
+        different = np.array(list(dict.fromkeys(wanted)))
+        return random.permutation(np.resize(different if len(first) or count > 2 else different[::-1], count))
 
 
-def _as_is(axis: int, size: int) -> int:
-    return size
+def _reals(
+    kind: Range, shape: list[int], mean: Array | float, spread: Array | float, random: np.random.Generator
+) -> Array:
+    if kind is Range.PIXELS:
+        return random.integers(0, 256, shape, np.uint8)
+    noise = random.standard_normal(shape, np.float32)
+    if kind is Range.UNIT:
+        return noise
+    is_implied = np.any(mean) or np.any(spread != 1)
+    return noise * spread + mean if is_implied else noise * 8  # wide enough to meet a Clip on either side
 
 
-def _odd(axis: int, size: int) -> int:
-    return size // 4 * 2 + 2 * axis - 1 if axis else 2
-
-
-def _square(side: int, axis: int, size: int) -> int:
-    return side if axis else 1
-
-
-def _generate(name: str, fact: Fact, resize: Resize, random: np.random.Generator, ones: bool) -> Array:
-    if fact.shape is None or fact.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
-        raise Refusal(f"input '{name}' cannot be made up; give it with --inputs or --input-shape")
-    shape = [dim if isinstance(dim, int) else resize(axis, guess(dim)) for axis, dim in enumerate(fact.shape)]
-    if fact.dtype in REALS:
-        values: Array = random.standard_normal(shape, np.float32)
-    elif fact.dtype in (TensorProto.UINT8, TensorProto.INT8):  # pixels
-        values = random.integers(0, 256, shape, np.uint8)
-    else:  # indices, lengths and flags, for which 0 and 1 are the safest values
-        values = np.ones(shape, np.int8) if ones else random.integers(0, 1 + (len(shape) > 1), shape)
-    return np.asarray(values).astype(fact.numpy_type, copy=False)
+def _combinations(choices: Mapping[str, list[float]]) -> list[dict[str, float]]:
+    """All of them if they are few. Otherwise enough that any two inputs differ in one."""
+    rows = list(islice(product(*choices.values()), MOST_SETTINGS + 1))
+    if len(rows) > MOST_SETTINGS:
+        options = list(enumerate(choices.values()))
+        rows = [
+            tuple(each[turn % len(each)] for _, each in options)
+            for turn in range(min(MOST_SETTINGS, max(map(len, choices.values()))))
+        ]
+        bits = range((len(options) - 1).bit_length())
+        rows += [tuple(each[(index >> bit & 1) ^ flip] for index, each in options) for bit in bits for flip in (0, 1)]
+    return [dict(zip(choices, row, strict=True)) for row in rows]

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from dbb_onnx.algebra.kernel import epsilon, widened
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess
 from dbb_onnx.files import protos
@@ -18,16 +17,12 @@ from dbb_onnx.graph.windows import read_window
 UNSUPPORTED_TYPES: dict[int, str] = {TensorProto.BFLOAT16: "bfloat16", TensorProto.DOUBLE: "float64"}
 
 
-def as_float32(model: ModelProto, storage: Storage, types: Collection[int], shaken: bool = False) -> ModelProto:
-    """With `shaken`, each weight is also moved by as much as rounding to its old type could have moved it."""
-    copy, random = ModelProto(), np.random.default_rng(0)
+def as_float32(model: ModelProto, storage: Storage, types: Collection[int]) -> ModelProto:
+    copy = ModelProto()
     copy.CopyFrom(model)
     for tensor in protos.tensors(copy):
         if tensor.data_type in types:
-            array = storage.read(tensor)
-            if shaken and array.ndim > 1:
-                array = widened(array) * (1 + random.uniform(-0.5, 0.5, array.shape) * epsilon(array.dtype))
-            tensor.CopyFrom(numpy_helper.from_array(array.astype(np.float32), tensor.name))
+            tensor.CopyFrom(numpy_helper.from_array(storage.read(tensor).astype(np.float32), tensor.name))
     for graph in protos.all_graphs(copy):
         declared = [*graph.value_info, *((*graph.input, *graph.output) if isinstance(graph, GraphProto) else ())]
         for value in declared:

@@ -183,7 +183,9 @@ class RegionCheck:
         model = portable.as_float32(whole._replace(inputs=inputs).model(self._opsets), Storage(), WIDENED)
         if any(map(portable.has_same_with_dilation, whole.nodes)):
             model = portable.with_explicit_pads(model, Storage(), {})
-        return runtime.Session(model, provider, custom_ops=self.settings.custom_ops).run(feeds)
+        return runtime.Session(model, provider, custom_ops=self.settings.custom_ops).run(
+            feeds, self.settings.seconds / 4
+        )
 
     def _judge(self, region: _Region, values: dict[str, Any], index: int) -> Verdict:
         tolerance = self.settings.tolerance([TensorProto.FLOAT, *(fact.dtype for fact in region.facts)])

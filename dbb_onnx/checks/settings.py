@@ -10,6 +10,7 @@ from onnx import TensorProto
 from dbb_onnx import runtime
 from dbb_onnx.errors import InputError
 
+SECONDS = 40.0
 # The error allowed, as a share of a tensor's range, by the coarsest type that computes it.
 _RTOL: dict[int, float] = {
     TensorProto.BFLOAT16: 5e-2,
@@ -19,11 +20,14 @@ _RTOL: dict[int, float] = {
 }
 
 
-def check_provider(provider: str) -> None:
+def checked_provider(name: str) -> str:
+    """Also as "CPU" or "CUDAExecutionProvider"."""
+    provider = name.lower().removesuffix("executionprovider")
     if provider not in runtime.PROVIDERS:
-        raise InputError(f"There is no provider named '{provider}'; choose cpu or cuda.")
+        raise InputError(f"There is no provider named '{name}'; choose cpu or cuda.")
     if provider == "cuda" and (problem := runtime.cuda_problem()):
         raise InputError(f"CUDA does not work here: {problem}.")
+    return provider
 
 
 class Tolerance(NamedTuple):
@@ -38,21 +42,28 @@ class Settings:
     rtol: float | None
     atol: float | None
     strict: bool  # a gap is a failure
+    seconds: float  # that the runs of one comparison may take
 
     @staticmethod
     def checked(
-        providers: Sequence[str], custom_ops: Sequence[str], rtol: float | None, atol: float | None, strict: bool
+        providers: Sequence[str],
+        custom_ops: Sequence[str],
+        rtol: float | None,
+        atol: float | None,
+        strict: bool,
+        seconds: float,
     ) -> "Settings":
         for name, value in (("rtol", rtol), ("atol", atol)):
             if value is not None and not (isfinite(value) and value >= 0):
                 raise InputError(f"{name} must be a finite number that is not negative.")
-        for provider in providers:
-            check_provider(provider)
+        if not seconds > 0:
+            raise InputError("The time limit for verification must be above zero.")
+        providers = list(map(checked_provider, providers))
         for library in custom_ops:
             if problem := runtime.library_problem(library):
                 raise InputError(f"The operator library '{library}' does not load: {problem}.")
         chosen = providers or (["cpu"] if runtime.cuda_problem() else ["cpu", "cuda"])
-        return Settings(list(dict.fromkeys(chosen)), custom_ops, rtol, atol, strict)
+        return Settings(list(dict.fromkeys(chosen)), custom_ops, rtol, atol, strict, seconds)
 
     def tolerance(self, types: Collection[int]) -> Tolerance:
         default = max((_RTOL[dtype] for dtype in types if dtype in _RTOL), default=_RTOL[TensorProto.FLOAT])

@@ -1,50 +1,54 @@
 """Latency side by side. Machines drift, so models take turns and only figures from one race are compared."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from time import perf_counter
 
 import numpy as np
 from onnx import ModelProto
 
-from dbb_onnx import limits, runtime
+from dbb_onnx import runtime
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import volume
-from dbb_onnx.checks.feeds import make_feeds, required_inputs
-from dbb_onnx.checks.settings import check_provider
-from dbb_onnx.errors import Refusal
+from dbb_onnx.checks.feeds import Feeds, Trial
+from dbb_onnx.checks.given import Feed, named
+from dbb_onnx.checks.settings import SECONDS, checked_provider
 from dbb_onnx.files.loading import loadable
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph.context import InputShapes, check_input_shapes
-from dbb_onnx.graph.facts import input_fact
+from dbb_onnx.graph.context import Context, InputShapes
+from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.record import Latency
 
 WARM_UP = 2  # runs; the first sizes the memory pool and the second plans its use
 FEWEST_TURNS, MOST_TURNS = 7, 2000
 
 
-@dataclass(frozen=True)
 class Target:
-    """Where, and at what size, a model is to run."""
+    """Where, and on what inputs, a model is to run."""
 
-    provider: str
-    threads: int
-    input_shapes: InputShapes
+    def __init__(self, provider: str, threads: int, input_shapes: InputShapes, given: Feed | None = None) -> None:
+        self.provider, self.threads = checked_provider(provider), threads
+        self.input_shapes, self.given = input_shapes, given or {}
 
-    def __post_init__(self) -> None:
-        check_provider(self.provider)
-
-    def runner(self, model: ModelProto, storage: Storage) -> Callable[[], None]:
-        check_input_shapes(model.graph, self.input_shapes)
-        shapes = (
-            self.input_shapes.get(value.name) or input_fact(value.type).shape or () for value in required_inputs(model)
-        )
-        if max(map(volume, shapes), default=0) > limits.VERIFIED_ELEMENTS:
-            raise Refusal(f"an input has more than {limits.VERIFIED_ELEMENTS:,} elements")
-        feed = next(make_feeds(model, {}, self.input_shapes))[0]
+    def runner(self, model: ModelProto, storage: Storage, feed: Feed | None = None) -> Callable[[], None]:
+        """Without a `feed`, on the first generated one that the model runs on."""
         with loadable(model, storage) as (ready, folder):
             session = runtime.Session(ready, self.provider, data_folder=folder, threads=self.threads, as_deployed=True)
+            if feed is None:
+                context = Context(model, storage, input_shapes=named(self.input_shapes, model))
+                feed = _working_feed(session, Feeds(Graph(model.graph, context), self.given))
             return session.repeater(feed)
+
+
+def _working_feed(session: runtime.Session, feeds: Feeds) -> Feed:
+    errors = []
+    for sizes in feeds.sizes.search():
+        try:
+            session.run(feed := feeds.make(Trial(sizes)), SECONDS)
+            return feed
+        except runtime.RunError as error:
+            errors.append(error)
+            if isinstance(error, runtime.TimeLimit):
+                break
+    raise errors[0]
 
 
 def race(runners: Sequence[Callable[[], None]], seconds: float, fewest_turns: int = FEWEST_TURNS) -> Array:

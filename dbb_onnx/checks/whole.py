@@ -1,56 +1,50 @@
 """Compare two whole models on the same inputs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
-from pathlib import Path
-from typing import Any, NamedTuple
 
+import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from dbb_onnx import limits, runtime
-from dbb_onnx.checks import portable, ties
-from dbb_onnx.checks.compare import Verdict, compare, worst
-from dbb_onnx.checks.feeds import Feed, make_feeds, required_inputs
+from dbb_onnx.checks import cuts, portable
+from dbb_onnx.checks.compare import Verdict, arrays_in, compare, worst
+from dbb_onnx.checks.cuts import ARRIVING, Cut
+from dbb_onnx.checks.feeds import Feeds
+from dbb_onnx.checks.given import Feed, required_inputs
+from dbb_onnx.checks.runner import Bench, Outcome, Runner, Subject, Values
 from dbb_onnx.checks.settings import Settings, Tolerance
-from dbb_onnx.checks.stages import stages
+from dbb_onnx.checks.trials import Sample, Trials
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files import protos
-from dbb_onnx.files.loading import loadable
-from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph.context import InputShapes
-from dbb_onnx.report.record import Comparison, Counts, Mismatch
+from dbb_onnx.graph.functions import expanded_size
+from dbb_onnx.report.record import Comparison, Mismatch
 
-Values = dict[str, Any]
-HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
-MOST_SLACK = 4  # times the tolerance, however much a half-precision model amplifies its own rounding
+STAGE_SHARE = 1 / 4  # of the float32 tolerance: many stages must not each use all of it
+Verdicts = dict[str, Verdict]
 
 
-class Subject(NamedTuple):
-    model: ModelProto
-    storage: Storage
-    counts: Counts
-
-
-def compare_models(
-    first: Subject, second: Subject, settings: Settings, given: Feed, shapes: InputShapes
-) -> list[Comparison]:
+def compare_models(first: Subject, second: Subject, settings: Settings, feeds: Feeds) -> list[Comparison]:
     comparisons = [Comparison(provider) for provider in settings.providers]
-    outputs = [value.name for value in first.model.graph.output]
     for comparison in comparisons:
         comparison.mismatches += _interface_mismatches(first.model, second.model, comparison.provider)
         if comparison.mismatches:
             continue
         try:
-            _check_comparable(first.counts, second.counts)
-            _Run(first, second, settings, comparison).compare(make_feeds(first.model, given, shapes))
-            reason = "it has no finite value on these inputs; give real ones with --inputs"
-        except Refusal as refusal:
-            reason = refusal.reason
-        except MemoryError:
-            reason = "there is not enough memory"
-        seen = {*comparison.compared, *(mismatch.tensor for mismatch in comparison.mismatches)}
-        comparison.not_compared = {name: reason for name in outputs if name not in seen}
+            check_size(first.model, second.model)
+            if max(first.counts.largest_tensor, second.counts.largest_tensor) > limits.VERIFIED_ELEMENTS:
+                raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
+            _Comparer(first, second, settings, comparison).compare(feeds)
+        except (Refusal, MemoryError) as error:
+            reason = str(error) or "there is not enough memory"
+            comparison.not_compared = {value.name: reason for value in first.model.graph.output}
     return comparisons
+
+
+def check_size(*models: ModelProto) -> None:
+    """Loading a model cannot be stopped half way, so one that would take too long is not started."""
+    if max(map(expanded_size, models)) > limits.VERIFIED_CALL_NODES:
+        raise Refusal(f"its function calls expand to more than {limits.VERIFIED_CALL_NODES:,} nodes")
 
 
 def _interface_mismatches(first: ModelProto, second: ModelProto, provider: str) -> Iterator[Mismatch]:
@@ -62,144 +56,142 @@ def _interface_mismatches(first: ModelProto, second: ModelProto, provider: str) 
             yield Mismatch(name, provider, inf, f"is an {kind} of only one of the models")
 
 
-def _check_comparable(*models: Counts) -> None:
-    if random := sorted(models[0].random):
-        raise Refusal(f"the model draws random numbers ({', '.join(random)})")
-    if max(counts.largest_tensor for counts in models) > limits.VERIFIED_ELEMENTS:
-        raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
-
-
-class _Run:
+class _Comparer:
     """One comparison on one provider. Only one of the models is loaded at a time."""
 
     def __init__(self, first: Subject, second: Subject, settings: Settings, comparison: Comparison) -> None:
-        self.first, self.second, self.settings, self.comparison = first, second, settings, comparison
+        self.first, self.second, self.comparison = first, second, comparison
         types = first.counts.types | second.counts.types
-        self.widened = types & portable.UNSUPPORTED_TYPES.keys()
+        widened = types & portable.UNSUPPORTED_TYPES.keys()
         if not {"Conv", "ConvTranspose", "AveragePool"} & first.counts.operators:
-            self.widened -= {TensorProto.DOUBLE}
-        self.tolerance: Tolerance = settings.tolerance(types | ({TensorProto.FLOAT} if self.widened else set()))
-        comparison.notes += [
-            f"{portable.UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(self.widened)
-        ]
+            widened -= {TensorProto.DOUBLE}
+        self.tolerance = settings.tolerance(types | ({TensorProto.FLOAT} if widened else set()))
+        comparison.notes += [f"{portable.UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(widened)]
+        shared = _written_names(first.model) & _written_names(second.model) if first.counts.random else set()
+        self.bench = Bench(comparison.provider, settings, widened, shared, settings.seconds, comparison.notes)
 
-    def compare(self, attempts: Iterable[list[Feed]]) -> None:
-        errors = []
-        for feeds in attempts:
-            expected = self._results(self.first, feeds)
-            if runs := [(feed, got) for feed, got in zip(feeds, expected, strict=True) if isinstance(got, dict)]:
-                break
-            errors += expected
-        else:
-            raise Refusal(f"the original does not run: {errors[0]}; --input-shape, --inputs or --custom-ops may help")
-        results = self._results(self.second, [feed for feed, _ in runs])
-        verdicts = [self._judge(feed, wanted, found) for (feed, wanted), found in zip(runs, results, strict=True)]
-        self._record({name: worst([each[name] for each in verdicts]) for name in verdicts[0]})
-
-    def _judge(self, feed: Feed, wanted: Values, found: Values | runtime.RunError) -> dict[str, Verdict]:
-        if isinstance(found, runtime.RunError):
-            return dict.fromkeys(wanted, Verdict(inf, f"cannot be computed: {found}"))
-        verdicts = {name: compare(value, found[name], self.tolerance) for name, value in wanted.items()}
-        if any(verdict.problem for verdict in verdicts.values()):
-            return self._past_ties(feed) or self._past_half_precision(feed, wanted, found) or verdicts
-        return verdicts
-
-    def _record(self, verdicts: dict[str, Verdict]) -> None:
-        comparison = self.comparison
-        for name, verdict in verdicts.items():
-            comparison.error = max(comparison.error, verdict.error)
-            if verdict.problem:
-                comparison.mismatches.append(Mismatch(name, comparison.provider, verdict.error, verdict.detail))
-            elif verdict.is_evidence:
-                comparison.compared.append(name)
-
-    def _past_ties(self, feed: Feed) -> dict[str, Verdict] | None:
-        """The verdicts on the outputs, if near ties explain every difference."""
-        first, second = self.first, self.second
-        if not (cuts := ties.find_cuts(first.model, second.model)):
-            return None
-        (wanted,) = self._results(first._replace(model=ties.exposing(first.model, [cut.first for cut in cuts])), [feed])
-        if isinstance(wanted, runtime.RunError):
-            return None
-        # Integers at a cut come from an earlier one, and so agree exactly or not at all.
-        types = [helper.np_dtype_to_tensor_dtype(wanted[cut.first].dtype) for cut in cuts]
-        fed = feed | {cut.fed: wanted[cut.first] for cut in cuts}
-        (found,) = self._results(second._replace(model=ties.cut_open(second.model, cuts, types)), [fed])
-        if isinstance(found, runtime.RunError):
-            return None
-        verdicts = {
-            value.name: compare(wanted[value.name], found[value.name], self.tolerance)
-            for value in first.model.graph.output
-        }
-        arrivals = [compare(wanted[cut.first], found[cut.second], self.tolerance) for cut in cuts]
-        if any(verdict.problem for verdict in (*verdicts.values(), *arrivals)):
-            return None
-        self._note("rounding tipped a near tie, so the models were compared before and after it")
-        error = max(verdict.error for verdict in arrivals)
-        return {name: verdict._replace(error=max(error, verdict.error)) for name, verdict in verdicts.items()}
-
-    def _past_half_precision(self, feed: Feed, wanted: Values, found: Values) -> dict[str, Verdict] | None:
-        """The verdicts on the outputs, if the original's own rounding is about as large as the difference."""
-        if self.settings.rtol is not None or not (halves := self.first.counts.types & HALVES):
-            return None
-        shaken = portable.as_float32(self.first.model, self.first.storage, halves, shaken=True)
-        (other,) = self._results(self.first._replace(model=shaken), [portable.feed_as_float32(feed, halves)])
-        if isinstance(other, runtime.RunError):
-            return None
-        verdicts = {}
-        for name, value in wanted.items():
-            own = (
-                compare(value, other[name].astype(value.dtype), self.tolerance).error
-                if hasattr(value, "dtype")
-                else 0.0
-            )
-            rtol = min(max(self.tolerance.rtol, 2 * own), MOST_SLACK * self.tolerance.rtol)
-            verdicts[name] = compare(value, found[name], self.tolerance._replace(rtol=rtol))
-        if any(verdict.problem for verdict in verdicts.values()):
-            return None
-        self._note("that is within twice what rounding its weights does to the original")
-        return verdicts
-
-    def _note(self, note: str) -> None:
-        if note not in self.comparison.notes:
-            self.comparison.notes.append(note)
-
-    def _results(self, subject: Subject, feeds: Sequence[Feed]) -> list[Values | runtime.RunError]:
-        model, storage, _ = subject
-        if self.widened:
-            model = portable.as_float32(model, storage, self.widened)
-            feeds = [portable.feed_as_float32(feed, self.widened) for feed in feeds]
-        if not any(portable.has_same_with_dilation(node) for graph in protos.all_graphs(model) for node in graph.node):
-            return self._run(model, storage, feeds)
-        self._note("SAME padding with dilation was run as explicit padding")
-        padded = (
-            portable.with_explicit_pads(model, storage, {name: a.shape for name, a in feed.items() if a.size})
-            for feed in feeds
-        )
-        return [result for copy, feed in zip(padded, feeds, strict=True) for result in self._run(copy, storage, [feed])]
-
-    def _run(self, model: ModelProto, storage: Storage, feeds: Sequence[Feed]) -> list[Values | runtime.RunError]:
-        results: list[Values | runtime.RunError] = list(feeds)
-        for stage in stages(model, storage):
-            with loadable(stage, storage) as (ready, folder):
-                results = self._run_stage(ready, folder, results)
-        names = [value.name for value in model.graph.output]
-        return [{name: values[name] for name in names} if isinstance(values, dict) else values for values in results]
-
-    def _run_stage(
-        self, model: ModelProto, folder: Path | None, given: list[Values | runtime.RunError]
-    ) -> list[Values | runtime.RunError]:
-        try:
-            session = runtime.Session(
-                model, self.comparison.provider, data_folder=folder, custom_ops=self.settings.custom_ops
-            )
-        except runtime.RunError as error:
-            return [error] * len(given)
-        names, results = {value.name for value in model.graph.input}, list(given)
-        for index, values in enumerate(given):
+    def compare(self, feeds: Feeds) -> None:
+        feeds.aim_at_differences(self.second.model, self.second.storage, self.first.storage)
+        with Runner(self.first, self.bench) as original:
             try:
-                if isinstance(values, dict):
-                    results[index] = values | session.run({name: values[name] for name in names & values.keys()})
+                samples = Trials(feeds, original).samples
             except runtime.RunError as error:
-                results[index] = error
-        return results
+                raise Refusal(f"the original does not load: {error}; --custom-ops may help") from error
+        found = self._run(self.second, [sample.feed for sample in samples])
+        if isinstance(found[0], runtime.TimeLimit):
+            raise Refusal(f"{found[0]}; smaller --inputs or more --verify-seconds may help")
+        pairs = [pair for pair in zip(samples, found, strict=True) if not isinstance(pair[1], runtime.TimeLimit)]
+        verdicts = [self._judge(sample.expected, outcome) for sample, outcome in pairs]
+        for stretches in (False, True):
+            doubted = [at for at, each in enumerate(verdicts) if _differs(each) and isinstance(pairs[at][1], dict)]
+            for at, second_look in zip(
+                doubted, self._in_stages([pairs[at][0] for at in doubted], stretches), strict=False
+            ):
+                verdicts[at] = second_look or verdicts[at]
+        for name in samples[0].expected:
+            verdict = worst([each[name] for each in verdicts])
+            if feeds.facts and not verdict.problem and verdict.is_evidence and self._is_stuck(name, samples):
+                verdict = self._behind_saturation(name, samples)
+            self._record(name, verdict)
+
+    def _run(self, subject: Subject, feeds: Sequence[Feed], model: ModelProto | None = None) -> list[Outcome]:
+        with Runner(subject._replace(model=model or subject.model), self.bench) as runner:
+            try:
+                return runner(feeds, max(self.bench.seconds_left, self.bench.settings.seconds / 8))
+            except runtime.RunError as error:
+                return [error] * len(feeds)
+
+    def _judge(self, expected: Values, found: Outcome) -> Verdicts:
+        if isinstance(found, runtime.RunError):
+            return dict.fromkeys(expected, Verdict(inf, f"cannot be computed: {found}"))
+        return {name: compare(value, found[name], self.tolerance) for name, value in expected.items()}
+
+    def _record(self, name: str, verdict: Verdict) -> None:
+        comparison = self.comparison
+        comparison.error = max(comparison.error, verdict.error)
+        if not verdict.is_evidence:
+            why = verdict.problem or "it has no finite value on these inputs"
+            comparison.not_compared[name] = f"{why}; give real ones with --inputs"
+        elif verdict.problem:
+            comparison.mismatches.append(Mismatch(name, comparison.provider, verdict.error, verdict.detail))
+        else:
+            comparison.compared.append(name)
+
+    def _is_stuck(self, name: str, samples: list[Sample]) -> bool:
+        """Whether an output that depends on the data was the same whatever the data."""
+        if name in self.first.counts.fixed_outputs:
+            return False
+        values = [list(arrays_in(sample.expected[name])) for sample in samples]
+        is_flat = len({value for each in values for array in each for value in array.flat[:1]}) < 2
+        if is_flat and all((array == array.flat[0]).all() for each in values for array in each if array.size):
+            return True
+        return len(values) > 1 and all(
+            len(each) == len(values[0]) and all(map(np.array_equal, each, values[0])) for each in values
+        )
+
+    def _behind_saturation(self, name: str, samples: list[Sample]) -> Verdict:
+        """Such an output shows nothing, but what it is made from may."""
+        stuck = Verdict(problem="it is constant on the generated inputs", is_evidence=False)
+        if not (cut := cuts.behind_saturation(self.first.model, self.second.model, name)):
+            return stuck
+        feeds = [sample.feed for sample in samples]
+        ours = self._run(self.first, feeds, cuts.exposing(self.first.model, [cut.first]))
+        theirs = self._run(self.second, feeds, cuts.exposing(self.second.model, [cut.second]))
+        pairs = [
+            (a[cut.first], b[cut.second])
+            for a, b in zip(ours, theirs, strict=True)
+            if isinstance(a, dict) and isinstance(b, dict)
+        ]
+        if len({value for a, _ in pairs for value in (a.min(initial=0), a.max(initial=0), a.sum())} - {0}) < 2:
+            return stuck
+        self.bench.note(f"'{name}' is constant on the generated inputs, so '{cut.first}' was compared too")
+        return worst([compare(a, b, self.tolerance) for a, b in pairs])
+
+    def _in_stages(self, samples: list[Sample], at_every_change: bool) -> Iterator[Verdicts | None]:
+        """The verdicts on the outputs, for each sample on which the models agree from cut to cut."""
+        first, second, tolerance = self.first, self.second, self.tolerance
+        find = cuts.after_changed_nodes if at_every_change else cuts.before_abrupt_nodes
+        if not (samples and (found := find(first.model, second.model))):
+            return
+        if at_every_change and self.bench.settings.rtol is not None:  # the user has said how far outputs may differ
+            return
+        if at_every_change and tolerance == self.bench.settings.tolerance([TensorProto.FLOAT]):
+            tolerance = tolerance._replace(rtol=tolerance.rtol * STAGE_SHARE)
+        exposed = self._run(
+            first, [each.feed for each in samples], cuts.exposing(first.model, [cut.first for cut in found])
+        )
+        values = [each for each in exposed if isinstance(each, dict)]
+        if len(values) < len(samples):
+            return
+        found = [cut for cut in found if isinstance(values[0][cut.first], np.ndarray)]
+        arrivals = []
+        for side, subject in enumerate((first, second)):
+            types = {cut[side]: helper.np_dtype_to_tensor_dtype(values[0][cut.first].dtype) for cut in found}
+            feeds = [
+                sample.feed | {cut[side]: shared[cut.first] for cut in found}
+                for sample, shared in zip(samples, values, strict=True)
+            ]
+            arrivals.append(self._run(subject, feeds, cuts.cut_open(subject.model, types)))
+        for ours, theirs in zip(*arrivals, strict=True):
+            verdicts = self._judge_stages(ours, theirs, found, tolerance)
+            if verdicts:
+                cause = "the model amplifies its own rounding" if at_every_change else "rounding tipped a near tie"
+                self.bench.note(f"{cause}, so the models were compared in stages")
+            yield verdicts
+
+    def _judge_stages(self, ours: Outcome, theirs: Outcome, found: list[Cut], tolerance: Tolerance) -> Verdicts | None:
+        if isinstance(ours, runtime.RunError) or isinstance(theirs, runtime.RunError):
+            return None
+        stages = worst([compare(ours[a + ARRIVING], theirs[b + ARRIVING], tolerance) for a, b in found])
+        verdicts = self._judge({value.name: ours[value.name] for value in self.first.model.graph.output}, theirs)
+        if stages.problem or _differs(verdicts):
+            return None
+        return {name: verdict._replace(error=max(stages.error, verdict.error)) for name, verdict in verdicts.items()}
+
+
+def _differs(verdicts: Verdicts) -> bool:
+    return any(verdict.problem for verdict in verdicts.values())
+
+
+def _written_names(model: ModelProto) -> set[str]:
+    return {name for graph in protos.all_graphs(model) for node in graph.node for name in node.output}

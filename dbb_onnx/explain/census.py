@@ -13,6 +13,8 @@ from dbb_onnx.report.record import Counts
 def count(graph: Graph, counts: Counts | None = None) -> Counts:
     """A graph and its subgraphs."""
     counts = counts or Counts()
+    if graph.outer is None:
+        counts.fixed_outputs = {value.name for value in graph.proto.output if not graph.tensors[value.name].is_data}
     counts.nodes += len(graph.nodes)
     counts.operators.update(node.op for node in graph.nodes)
     counts.random.update(node.op for node in graph.nodes if is_random(node))

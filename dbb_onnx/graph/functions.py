@@ -1,6 +1,7 @@
 """Local functions, seen as their bodies so that a block can merge inside one or across several."""
 
 from collections.abc import Callable
+from math import inf
 from typing import TypeAlias
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs
@@ -9,6 +10,7 @@ from dbb_onnx import limits
 from dbb_onnx.files import protos
 
 Key: TypeAlias = tuple[str, str, str]
+DEEPEST_CALL = 100
 
 
 def _key(node: NodeProto) -> Key:
@@ -49,7 +51,7 @@ class Functions:
         """The number of nodes after expansion; infinite where the body cannot stand in the main graph."""
         if key not in self._sizes:
             function = self._all[key]
-            self._sizes[key] = float("inf")  # which is also the answer for a function that calls itself
+            self._sizes[key] = inf  # which is also the answer for a function that calls itself
             nodes = [node for graph in protos.graphs_in(function) for node in graph.node]
             versions = {opset.domain: opset.version for opset in function.opset_import}
             same_opsets = all(self._means_the_same(node, versions.get(node.domain)) for node in nodes)
@@ -95,3 +97,20 @@ def _bind(node: NodeProto, arguments: dict[str, AttributeProto]) -> None:
             attribute.name = name
         elif attribute.ref_attr_name:
             del node.attribute[index]
+
+
+def expanded_size(model: ModelProto) -> float:
+    """How many nodes a runtime makes of the model's function calls."""
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    sizes: dict[Key, float] = {}
+
+    def size(key: Key, depth: int) -> float:
+        if key not in sizes:
+            sizes[key] = inf  # which is also the answer for a function that calls itself
+            if depth < DEEPEST_CALL:
+                inner = [_key(node) for graph in protos.graphs_in(functions[key]) for node in graph.node]
+                sizes[key] = sum(size(each, depth + 1) if each in functions else 1 for each in inner)
+        return sizes[key]
+
+    called = (_key(node) for graph in protos.graphs_in(model.graph) for node in graph.node) if functions else ()
+    return sum(size(key, 0) for key in called if key in functions)

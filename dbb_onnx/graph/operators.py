@@ -11,6 +11,7 @@ from dbb_onnx.errors import Refusal
 CHECKED_OPSET = 28
 
 FILTER_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 POINTWISE = frozenset(
     {
         *("Add", "Sub", "Mul", "Div", "Pow", "Cast", "Clip", "Erf", "Tanh", "Softplus", "Sigmoid", "HardSigmoid"),

@@ -14,10 +14,10 @@ from dbb_onnx.graph.constants import MISFITS
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.numpy_ops import END, NUMPY_OPS, slices
+from dbb_onnx.graph.operators import COMPARISONS
 
 FILLERS = frozenset({"ScatterND", "Where", "Concat", "Add"})
 MOVERS = FILLERS | {"Pad", "Transpose", "Slice", "Reshape", "Expand", "Identity", "Squeeze", "Unsqueeze", "Cast"}
-COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 # With no quotient among them, and products only of fill values, positions stay a fixed distance from an edge.
 HELPERS = (
     MOVERS | COMPARISONS | {"Shape", "Gather", "Range", "Mul", "Sub", "And", "Or", "Not", "ConstantOfShape", "Tile"}

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
-from dbb_onnx.checks.feeds import Feed, Inputs, read_inputs
+from dbb_onnx.checks.feeds import Feeds
+from dbb_onnx.checks.given import Feed, Inputs, named, read_inputs
 from dbb_onnx.checks.regions import RegionCheck
+from dbb_onnx.checks.runner import Subject
 from dbb_onnx.checks.settings import Settings
-from dbb_onnx.checks.whole import Subject, compare_models
+from dbb_onnx.checks.whole import compare_models
 from dbb_onnx.errors import InputError, VerificationError
 from dbb_onnx.explain.recorder import Recorder
 from dbb_onnx.files import protos
@@ -46,7 +48,11 @@ class Job:
         self.rewriting = rewriting
         self.original, self.storage = open_model(model)
         self.feed: Feed = read_inputs(inputs, self.original)
-        self.shapes = {**rewriting.input_shapes, **{name: array.shape for name, array in self.feed.items()}}
+        self.feeds: Feeds | None = None
+        self.shapes = {
+            **named(rewriting.input_shapes, self.original),
+            **{name: array.shape for name, array in self.feed.items()},
+        }
         if 0 < (opset := protos.opset(self.original)) < OLDEST_OPSET:
             raise InputError(
                 f"The model uses opset {opset}, and the oldest supported is {OLDEST_OPSET}; "
@@ -64,7 +70,12 @@ class Job:
         return Graph(model.graph, Context(model, self.storage, self.rewriting.keep, self.shapes))
 
     def rewrite(self, recorder: Recorder | None = None, check: RegionCheck | None = None) -> Graph:
-        graph = Driver(self.rewriting.passes, check, recorder).run(lambda: self.view(self.original))
+        def read() -> Graph:
+            graph = self.view(self.original)
+            self.feeds = Feeds(graph, self.feed) if check else None
+            return graph
+
+        graph = Driver(self.rewriting.passes, check, recorder).run(read)
         if recorder:
             recorder.report.before.file_bytes = self.storage.size or serialized_size(self.original)
         return graph
@@ -83,7 +94,7 @@ class Job:
         log.info("Verifying the whole model")
         first = Subject(self.original, self.storage, result.report.before)
         second = Subject(result.model, self.storage, result.report.after)
-        return compare_models(first, second, settings, self.feed, self.shapes)
+        return compare_models(first, second, settings, self.feeds or Feeds(self.view(self.original), self.feed))
 
     def load_weights(self, model: ModelProto) -> ModelProto:
         for tensor in filter(is_external, protos.tensors(model) if self.storage.model else ()):

@@ -17,6 +17,7 @@ class Counts:
     kernels: set[str] = field(default_factory=set)  # such as "3x3"
     random: set[str] = field(default_factory=set)  # the operators that draw random numbers
     types: set[int] = field(default_factory=set)  # of all tensors, as `onnx.TensorProto` numbers them
+    fixed_outputs: set[str] = field(default_factory=set)  # that do not depend on the values of the inputs
     largest_tensor: int = 0  # elements, of those that are fed or computed
 
 

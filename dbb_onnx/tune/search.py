@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, helper
 
+from dbb_onnx.checks.given import named
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.timing import Target, race
@@ -59,11 +60,11 @@ class Search:
 
     def __init__(self, job: Job, options: TuneOptions, settings: Settings | None) -> None:
         self.job, self.settings = job, settings
-        self.target = Target(options.provider, options.threads, job.shapes)
+        self.target = Target(options.provider, options.threads, job.shapes, job.feed)
         # A region that fails is an alternative less, and no fault in the output.
         self.check = RegionCheck(settings, Verification()) if settings else None
         self.seconds, self.deadline = options.seconds, perf_counter() + options.seconds
-        self.tuning = Tuning(options.provider, options.threads)
+        self.tuning = Tuning(self.target.provider, options.threads)
         self._slowest_race = 0.0
 
     def run(self, default: Result) -> Result:
@@ -165,7 +166,7 @@ class Search:
         alike = defaultdict(list)
         for run in winograd.runs(graph):
             alike[winograd.signature(run)].append(run)
-        if alike and self.best.report.assumed_shapes.keys() - self.job.rewriting.input_shapes.keys():
+        if alike and self.best.report.assumed_shapes.keys() - named(self.job.rewriting.input_shapes, model).keys():
             self.tuning.notes.append("Winograd was not tried, as it fixes sizes; give them with --input-shape")
             return {}
         winners = {}

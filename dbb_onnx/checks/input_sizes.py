@@ -1,0 +1,145 @@
+"""Sizes for a model's symbolic axes: first those that its graph asks for, and then others to try."""
+
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from dbb_onnx.algebra.size import Dim, Size, Symbol, guess
+from dbb_onnx.graph.facts import INDICES
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.view import Graph
+
+COMMON = (
+    64,
+    32,
+    48,
+    224,
+    256,
+    128,
+    512,
+    96,
+    160,
+    192,
+    320,
+    384,
+    576,
+    640,
+    1024,
+    1280,
+    1536,
+    2048,
+    4096,
+    16000,
+    16,
+    8,
+    1,
+)
+TOKENS = 16  # each can stand for much work, such as a syllable of speech
+MEETING = ("Add", "Sub", "Mul", "Div", "Sum", "Where", "Max", "Min")
+
+
+@dataclass(eq=False)
+class Extent:
+    """The size of the axes that share a name."""
+
+    likely: int
+    is_batch: bool = False
+    least: int = 1  # with which no tensor is empty
+    stride: int = 1  # of the coarsest tensor
+    exact: list[int] = field(default_factory=list)  # with which it meets a fixed size
+
+    @property
+    def usual(self) -> int:
+        if self.exact or self.is_batch:
+            return self.exact[0] if self.exact else self.likely
+        size = self.likely if self.likely >= self.least + self.stride else self.least + 3 * self.stride
+        return size + -size % self.stride
+
+
+Sizes: TypeAlias = dict[Extent, int]
+
+
+class InputSizes:
+    def __init__(self, graph: Graph, names: Collection[str]) -> None:
+        """`names` are the inputs whose sizes are ours to choose."""
+        by_name: dict[Hashable, Extent] = {}
+        self.of_symbol: dict[Symbol, Extent] = {}
+        for value in (value for value in graph.proto.input if value.name in names):
+            dims = graph.tensors[value.name].fact.shape or ()
+            for axis, (dim, declared) in enumerate(zip(dims, value.type.tensor_type.shape.dim, strict=False)):
+                if isinstance(dim, Size):
+                    name = declared.dim_param if declared.dim_param.strip("?") else dim
+                    likely = guess(dim) if value.type.tensor_type.elem_type not in INDICES else min(guess(dim), TOKENS)
+                    extent = self.of_symbol[dim.symbol] = by_name.setdefault(name, Extent(likely))
+                    if axis == 0 and len(dims) > 1:
+                        extent.is_batch, extent.likely = True, 1
+        self.extents = list(by_name.values())
+        self.lengths = [extent for extent in self.extents if not extent.is_batch]
+        self._numbers: set[int] = set()
+        for extent in self.lengths:
+            extent.likely = extent.likely if extent.likely > 1 else COMMON[0]
+        for node in graph.nodes if self.extents else ():
+            self._learn(node)
+
+    def _learn(self, node: Node) -> None:
+        for dim in (dim for tensor in node.outputs for dim in tensor.fact.shape or ()):
+            if isinstance(dim, Size) and (extent := self.of_symbol.get(dim.symbol)):
+                extent.least, extent.stride = max(extent.least, dim.solve(1)), max(extent.stride, dim.divisor)
+        shapes = [tensor.fact.shape or () for tensor in node.operands]
+        if node.op in MEETING:
+            for column in zip(*map(reversed, filter(None, shapes)), strict=False):
+                self._meet(column)
+        elif node.op in ("MatMul", "Concat") and all(len(shape) > 1 for shape in shapes):
+            joined = node.attributes.get("axis", 0) % len(shapes[0])
+            others = [column for axis, column in enumerate(zip(*shapes, strict=False)) if axis != joined]
+            for column in others if node.op == "Concat" else [(shapes[0][-1], shapes[1][-2])]:
+                self._meet(column)
+        elif node.op == "Reshape" and node.outputs[0].is_data:
+            self._numbers.update(dim for dim in node.outputs[0].fact.shape or () if isinstance(dim, int) and dim > 1)
+
+    def _meet(self, dims: Collection[Dim]) -> None:
+        fixed = max((dim for dim in dims if isinstance(dim, int)), default=1)
+        for dim in dims:
+            if fixed > 1 and isinstance(dim, Size) and (extent := self.of_symbol.get(dim.symbol)):
+                least = dim.solve(fixed)
+                extent.exact.append(least + -least % dim.divisor)
+
+    def resolve(self, dim: Dim, sizes: Sizes) -> int:
+        return (
+            sizes[self.of_symbol[dim.symbol]] if isinstance(dim, Size) and dim.symbol in self.of_symbol else guess(dim)
+        )
+
+    def search(self) -> Iterator[Sizes]:
+        """The likeliest first."""
+        return once(self._search())
+
+    def _search(self) -> Iterator[Sizes]:
+        usual = {extent: extent.usual for extent in self.extents}
+        yield usual
+        for size in (*COMMON, *sorted(self._numbers)[:16], *(4 * size for size in sorted(self._numbers)[:16])):
+            yield usual | {extent: size for extent in self.lengths if not extent.exact}
+        for extent in self.extents:  # one may be a cache's length, or the sum of two others
+            yield from (usual | {extent: size} for size in (1, 2, 2 * usual[extent], 0))
+
+    def others(self, sizes: Sizes) -> Iterator[Sizes]:
+        """With other lengths than these, which work: odd ones, then multiples of the stride, then any."""
+        odd = {e: max(sizes[e] // 2, e.least) // 2 * 2 + 2 * index + 1 for index, e in enumerate(self.lengths)}
+        yield sizes | odd
+        yield sizes | {e: odd[e] + -odd[e] % max(2, e.stride) for e in self.lengths}
+        yield sizes | {extent: 2 * sizes[extent] for extent in self.lengths[-1:]}
+        yield from (sizes | {extent: each[extent] for extent in self.lengths} for each in self.search())
+
+    def batched(self, sizes: Sizes) -> Sizes:
+        return sizes | {extent: sizes[extent] + 1 for extent in self.extents if extent.is_batch}
+
+    def smaller(self, sizes: Sizes) -> Sizes:
+        quarters = {extent: max(sizes[extent] // 4, extent.least) for extent in self.lengths}
+        return sizes | {extent: min(sizes[extent], size + -size % extent.stride) for extent, size in quarters.items()}
+
+
+def once(options: Iterable[Sizes]) -> Iterator[Sizes]:
+    seen = []
+    for sizes in options:
+        if sizes not in seen:
+            seen.append(sizes)
+            yield sizes

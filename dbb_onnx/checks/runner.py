@@ -1,0 +1,133 @@
+"""Run a whole model on some feeds, in whatever shape the provider can take it, within a time limit."""
+
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from onnx import ModelProto, helper
+
+from dbb_onnx import runtime
+from dbb_onnx.checks import portable
+from dbb_onnx.checks.cuts import ARRIVING
+from dbb_onnx.checks.given import Feed
+from dbb_onnx.checks.settings import Settings
+from dbb_onnx.checks.stages import stages
+from dbb_onnx.files import protos
+from dbb_onnx.files.loading import loadable
+from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph.constants import RANDOM
+from dbb_onnx.report.record import Counts
+
+Values = dict[str, Any]
+Outcome = Values | runtime.RunError
+
+
+class Subject(NamedTuple):
+    model: ModelProto
+    storage: Storage
+    counts: Counts
+
+
+@dataclass
+class Bench:
+    """What the runs of one comparison share."""
+
+    provider: str
+    settings: Settings
+    widened: Collection[int]  # types that run as float32
+    shared_names: Collection[str]  # of tensors that both models have
+    seconds_left: float
+    notes: list[str]
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+class Runner(ExitStack):
+    """It keeps its session between calls where it can, until it is closed."""
+
+    def __init__(self, subject: Subject, bench: Bench) -> None:
+        super().__init__()
+        self.bench, (self.model, self.storage, counts) = bench, subject
+        if bench.widened:
+            self.model = portable.as_float32(self.model, self.storage, bench.widened)
+        self._is_random = bool(counts.random)
+        if self._is_random:
+            self.model = _seeded(self.model, bench.shared_names)
+            bench.note("both models were given the same random draws")
+        self._needs_pads = "Conv" in counts.operators and any(
+            portable.has_same_with_dilation(node) for graph in protos.all_graphs(self.model) for node in graph.node
+        )
+        self._stages = None if self._needs_pads else stages(self.model, self.storage)
+        self._kept: runtime.Session | None = None
+        self.last_seconds = 0.0  # that a feed took
+
+    def __call__(self, feeds: Sequence[Feed], seconds: float) -> list[Outcome]:
+        """Each feed may take `seconds`. Raises `RunError` if the model does not load."""
+        feeds = [portable.feed_as_float32(feed, self.bench.widened) for feed in feeds]
+        if self._stages and not self._is_random:
+            return self._run(self._stages, feeds, seconds)
+        # A session's draws go on from run to run, and explicit pads hold at one size, so each feed gets its own.
+        return [self._run(self._stages or self._padded(feed), [feed], seconds)[0] for feed in feeds]
+
+    def _padded(self, feed: Feed) -> list[ModelProto]:
+        self.bench.note("SAME padding with dilation was run as explicit padding")
+        shapes = {name: array.shape for name, array in feed.items() if array.size}
+        return stages(portable.with_explicit_pads(self.model, self.storage, shapes), self.storage)
+
+    def _run(self, parts: list[ModelProto], feeds: Sequence[Feed], seconds: float) -> list[Outcome]:
+        outcomes: list[Outcome] = list(feeds)
+        spent = [0.0] * len(feeds)
+        for part, session in self._sessions(parts):
+            names = {value.name for value in part.graph.input}
+            for index, values in enumerate(outcomes):
+                if isinstance(values, dict):
+                    start = perf_counter()
+                    try:
+                        feed = {name: values[name] for name in names & values.keys()}
+                        outcomes[index] = values | session.run(feed, seconds - spent[index])
+                    except runtime.RunError as error:
+                        outcomes[index] = error
+                    spent[index] += perf_counter() - start
+        self.bench.seconds_left -= sum(spent)
+        self.last_seconds = max(spent, default=0.0)
+        outputs = [value.name for value in self.model.graph.output]
+        return [{name: each[name] for name in outputs} if isinstance(each, dict) else each for each in outcomes]
+
+    def _sessions(self, parts: list[ModelProto]) -> Iterator[tuple[ModelProto, runtime.Session]]:
+        if len(parts) == 1 and not (self._is_random or self._needs_pads):
+            self._kept = self._kept or self._load(parts[0], self)
+            yield parts[0], self._kept
+            return
+        for part in parts:
+            with ExitStack() as stack:
+                yield part, self._load(part, stack)
+
+    def _load(self, model: ModelProto, stack: ExitStack) -> runtime.Session:
+        ready, folder = stack.enter_context(loadable(model, self.storage))
+        session = runtime.Session(
+            ready, self.bench.provider, data_folder=folder, custom_ops=self.bench.settings.custom_ops
+        )
+        stack.callback(session.close)  # before its files go
+        return session
+
+
+def _seeded(model: ModelProto, shared_names: Collection[str]) -> ModelProto:
+    """Nodes that write the same tensor in both models draw the same numbers."""
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for node in (node for graph in protos.all_graphs(copy) for node in graph.node):
+        if (
+            node.op_type in (*RANDOM, "Dropout")
+            and node.domain in protos.STANDARD_DOMAINS
+            and (node.op_type != "Dropout" or len(node.input) > 2)
+        ):
+            name = node.output[0].removesuffix(ARRIVING)
+            seed = zlib.crc32(name.encode() if name in shared_names else b"") % 2**20 + 1
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
+    return copy

@@ -1,0 +1,107 @@
+"""Find inputs on which the original runs: the usual ones first, and then others that could take another path."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from dbb_onnx import runtime
+from dbb_onnx.checks.compare import arrays_in
+from dbb_onnx.checks.feeds import Feeds, Range, Trial
+from dbb_onnx.checks.given import Feed
+from dbb_onnx.checks.input_sizes import Sizes, once
+from dbb_onnx.checks.runner import Runner, Values
+from dbb_onnx.errors import Refusal
+
+MOST_RETRIES = 24  # sizes tried for each variation
+RESERVE = 3  # runs of the usual length that each trial must leave time for: the other model's, and a second look
+
+
+class Sample(NamedTuple):
+    trial: Trial
+    feed: Feed
+    expected: Values
+
+
+class Trials:
+    def __init__(self, feeds: Feeds, original: Runner) -> None:
+        self.feeds, self.original, self.bench = feeds, original, original.bench
+        self.samples = [self._usual()]
+        self.seconds = original.last_seconds
+        self._is_finite = _is_finite(self.samples[0].expected)
+        if feeds.facts:
+            self._vary()
+
+    def _usual(self) -> Sample:
+        """Past the time limit, smaller inputs are tried."""
+        sizes, problem = self.feeds.sizes, None
+        searches = (
+            Trial(each, setting=setting) for setting in range(len(self.feeds.settings)) for each in sizes.search()
+        )
+        for trial in searches:
+            while True:
+                smaller = sizes.smaller(trial.sizes)
+                feed = self.feeds.make(trial)
+                (outcome,) = self.original([feed], self.bench.seconds_left / (2 if smaller == trial.sizes else 4))
+                if isinstance(outcome, dict):
+                    return Sample(trial, feed, outcome)
+                if not isinstance(outcome, runtime.TimeLimit):
+                    break
+                if smaller == trial.sizes:
+                    raise Refusal(f"{outcome}; smaller --inputs or more --verify-seconds may help")
+                self.bench.note("smaller inputs were used, to keep to the time limit")
+                trial = trial._replace(sizes=smaller)
+            problem = problem or outcome
+        raise Refusal(f"the original does not run: {problem}; --input-shape, --inputs or --custom-ops may help")
+
+    def _vary(self) -> None:
+        """Lengths and batch vary apart, so that a model that insists on one is still tried on the other."""
+        usual, sizes = self.samples[0].trial, self.feeds.sizes
+        others = [each for each in once(sizes.others(usual.sizes)) if each != usual.sizes][:MOST_RETRIES]
+        resized = self._add(usual._replace(values=Range.PIXELS), others, "other sizes")
+        smallest = min(usual.sizes, resized, key=lambda each: sum(each.values()))
+        batched = [each for each in [sizes.batched(smallest)] if each != smallest]
+        self._add(Trial(smallest, Range.IMPLIED, usual.setting), batched, "a larger batch")
+        for setting in range(usual.setting + 1, len(self.feeds.settings)):
+            self._try(
+                Trial(each, setting=setting) for each in islice(once([usual.sizes, *sizes.search()]), MOST_RETRIES)
+            )
+
+    def _add(self, trial: Trial, wanted: list[Sizes], what: str) -> Sizes:
+        """The trial's values at the first of these sizes that works. If none does, each is tried without the other."""
+        if self._try(trial._replace(sizes=sizes) for sizes in wanted):
+            return self.samples[-1].trial.sizes
+        values_work = self._try([trial])
+        if not values_work and self._try(trial._replace(sizes=sizes, values=Range.UNIT) for sizes in wanted):
+            return self.samples[-1].trial.sizes
+        if wanted and self._has_time():
+            self.bench.note(f"the original did not run at {what}")
+        return trial.sizes
+
+    def _has_time(self) -> bool:
+        if self.bench.seconds_left > (len(self.samples) + 1 + RESERVE) * self.seconds:
+            return True
+        self.bench.note("the time limit left no room for other ranges and sizes")
+        return False
+
+    def _try(self, trials: Iterable[Trial]) -> bool:
+        """Keep the first on which the original runs. One that overflows it is outside what it was made for."""
+        for trial in trials:
+            if not self._has_time():
+                break
+            try:
+                feed = self.feeds.make(trial)
+            except Refusal:
+                continue
+            (outcome,) = self.original([feed], min(self.bench.seconds_left / 4, 1 + 8 * self.seconds))
+            if isinstance(outcome, dict) and (_is_finite(outcome) or not self._is_finite):
+                self.samples.append(Sample(trial, feed, outcome))
+                return True
+            if isinstance(outcome, dict | runtime.TimeLimit):
+                break
+        return False
+
+
+def _is_finite(values: Values) -> bool:
+    return all(np.isfinite(array).all() for array in arrays_in(list(values.values())) if array.dtype.kind == "f")
