@@ -78,7 +78,7 @@ def test_choosing_what_to_rewrite(options, convs, out, tmp_path):
     [
         (["--skip", "conv_bn"], "did you mean 'conv-bn'"),
         (["--keep", "nothing"], "no tensor named 'nothing'"),
-        (["--input-shape", "1,4,8,8"], "x=1,3,224,224"),
+        (["--input-shape", "x=1,4,eight"], "x=1,3,224,224"),
         (["--input-shape", "z=1,4,8,8"], "no input named 'z'"),
         (["--input-shape", "x=1,3,8,8"], "?,4,?,?"),
         (["--no-verify", "--strict"], "turned off"),

@@ -1,6 +1,7 @@
 """Each alternative is exact, and the search keeps only what wins. The clock is replaced, so nothing here is timed."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -205,7 +206,9 @@ def test_a_symbolic_size_is_fixed_only_if_given_and_is_stated(clock, tmp_path):
 
 def test_a_wrong_alternative_is_dropped(clock, monkeypatch):
     clock(1.5)
-    monkeypatch.setattr("dbb_onnx.tune.channels.np.diff", lambda array, prepend: array + 1)  # so the copies count twice
+    monkeypatch.setattr(
+        "dbb_onnx.tune.channels.np", SimpleNamespace(**vars(np) | {"diff": lambda array, prepend: array + 1})
+    )  # so the copies count twice
     result, report = optimize(parse(GHOST), tune=True, strict=True)
     assert result == apply_passes(parse(GHOST))
     assert "dropped" in report.tuning.notes[0]

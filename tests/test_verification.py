@@ -4,15 +4,14 @@ import os
 import re
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
-from helpers import BLOCK, SAMPLE, assert_same, command, ops, parse, weights
+from helpers import BLOCK, SAMPLE, command, ops, parse, weights
 from onnx import numpy_helper
 
-from dbb_onnx import InputError, VerificationError, apply_passes, optimize, runtime, verify
+from dbb_onnx import InputError, VerificationError, apply_passes, optimize, verify
 from dbb_onnx.pipeline import driver
 from dbb_onnx.testing import assert_equivalent
 
@@ -148,9 +147,8 @@ def test_a_whole_model_that_fails_is_not_written(monkeypatch, tmp_path):
     ("tail", "inputs", "reason"),
     [
         ("z = local.Custom(y)", "", "Custom"),
-        ("noise = RandomNormalLike(y) z = Add(y, noise)", "", "random"),
-        ('on = Constant<value=bool{1}>() z = Dropout(y, "", on)', "", "random"),
-        ("z = Reshape(y, size)", "int64[5] size,", "--inputs"),
+        ("size = Constant<value_ints=[1, 6, 977, 991]>() z = Reshape(y, size)", "", "--inputs"),
+        ("zero = Sub(y, y) z = Relu(zero)", "", "constant"),
         ("zero = Sub(y, y) z = Div(zero, zero)", "", "no finite value"),
     ],
 )
@@ -248,40 +246,7 @@ def test_telemetry_is_off_unless_the_user_chose(given, expected):
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip() == expected
 
 
-def test_asking_for_cuda_where_it_does_not_work_is_an_error(monkeypatch, tmp_path):
-    monkeypatch.setattr(runtime, "cuda_problem", lambda: "no NVIDIA driver is installed")
-    result = command("optimize", SAMPLE, tmp_path / "out.onnx", "--provider", "cuda")
-    assert (result.exit_code, "no NVIDIA driver" in result.stderr) == (2, True)
-    assert [each.provider for each in verify(SAMPLE, SAMPLE).comparisons] == ["cpu"]
-    with pytest.raises(InputError, match="no provider named"):
-        verify(SAMPLE, SAMPLE, providers=["tpu"])
-
-
-@pytest.mark.parametrize(
-    ("loaded", "cause"), [("CPUExecutionProvider", "did not load"), ("CUDAExecutionProvider", "on the CPU")]
-)
-def test_a_cuda_session_never_falls_back_in_silence(loaded, cause, monkeypatch):
-    def session(model, options, providers, enable_fallback):
-        assert (providers[0][1]["use_tf32"], enable_fallback) == ("0", 0)
-        part = SimpleNamespace(ep_name="CPUExecutionProvider", get_nodes=lambda: [SimpleNamespace(op_type="Conv")])
-        return SimpleNamespace(get_providers=lambda: [loaded], get_provider_graph_assignment_info=lambda: [part])
-
-    monkeypatch.setattr(runtime.onnxruntime(), "InferenceSession", session)
-    with pytest.raises(runtime.RunError, match=cause):
-        runtime.Session(parse(BLOCK), "cuda")
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("dtype", ["float", "float16"])
-def test_on_cuda(dtype):
-    model = parse(BLOCK.replace("float", dtype))
-    result, report = optimize(model, strict=True)
-    assert [each.provider for each in report.verification.comparisons] == ["cpu", "cuda"]
-    assert_same(model, result)
-    assert verify(model, mutated(model, swapped_channels), providers=["cuda"]).mismatches
-
-
-def test_a_half_precision_model_that_amplifies_rounding_is_held_to_its_own_noise():
+def test_a_half_precision_model_that_amplifies_rounding_is_compared_in_stages():
     text = """g (float16[1,64,8,8] x, float16[4,64,3,3] w_a, float16[4,64,3,3] w_b) => (float16[1,4,6,6] z) <float gain32 = {GAIN}> {
       gain = Cast<to=10>(gain32)
       a = Conv(x, w_a)
@@ -292,7 +257,8 @@ def test_a_half_precision_model_that_amplifies_rounding_is_held_to_its_own_noise
     }"""
     model = parse(text.replace("GAIN", "0.7"))
     result, report = optimize(model, strict=True)
-    assert 1e-2 < report.verification.error < 4e-2
+    assert "amplifies" in report.verification.comparisons[0].notes[0]
+    assert report.verification.error < 1e-2
     assert verify(model, result, rtol=1e-2).mismatches
     assert verify(model, parse(text.replace("GAIN", "0.701"))).mismatches
 

@@ -12,8 +12,8 @@ from dbb_onnx.checks.settings import Tolerance
 # A channel that nearly cancels still carries the rounding of its terms, so its range counts as at least this
 # share of the whole tensor's.
 FAINTEST_CHANNEL = 1e-2
-FEWEST_IN_PART = 8  # values; fewer can all be small by chance
-FAINTEST_PART = 1e-4  # of the whole range or of one, whichever is less; below that it may be what a difference left
+FEWEST_IN_SLICE = 8  # values; fewer can all be small by chance
+UNLIKELY = 16  # the number of values below a gap, times its width in octaves, that chance does not give
 WIDEST_BORDER = 8
 
 
@@ -103,32 +103,33 @@ def _ranges_of_parts(magnitudes: Array) -> Array:
 
     A part is a set of values, or of slices along one axis, that a wide gap separates from all larger ones.
     """
-    ranges = _tiers(magnitudes, max(FEWEST_IN_PART, magnitudes.size // 50))
+    ranges = _tiers(magnitudes, 1)
     for axis, size in enumerate(magnitudes.shape):
-        if 1 < size <= magnitudes.size // FEWEST_IN_PART:
+        if size > 1 and (each := magnitudes.size // size) >= FEWEST_IN_SLICE:
             others = tuple(other for other in range(magnitudes.ndim) if other != axis)
             # What just gets past a ReLU carries the rounding of what does not.
-            is_clipped = 2 * np.count_nonzero(magnitudes, others, keepdims=True) < magnitudes.size // size
-            largest = magnitudes.max(others, keepdims=True)
-            ranges = np.minimum(ranges, _tiers(np.where(is_clipped, largest.max(), largest), 1))
+            is_clipped = 2 * np.count_nonzero(magnitudes, others, keepdims=True) < each
+            ranges = np.minimum(
+                ranges, _tiers(np.where(is_clipped, 0, magnitudes.max(others, keepdims=True)), each, magnitudes.max())
+            )
     return np.maximum(ranges, 1e-300)
 
 
-def _tiers(magnitudes: Array, fewest: int) -> Array:
-    """For each magnitude, the largest that can be reached from it without crossing two empty octaves."""
-    whole = float(magnitudes.max())
-    faintest = FAINTEST_PART * min(whole, 1)
-    octaves = np.frexp(np.maximum(magnitudes, faintest))[1] - np.frexp(faintest)[1]
+def _tiers(magnitudes: Array, weight: int, whole: float = 0.0) -> Array:
+    """For each magnitude, the largest that it reaches without crossing a gap. Each stands for `weight` values."""
+    whole = float(whole or magnitudes.max())
+    faintest = FAINTEST_CHANNEL * min(whole, 1)
+    lowest = max(faintest / 2**UNLIKELY, float(np.finfo(magnitudes.dtype).tiny))
+    octaves = np.frexp(np.maximum(np.where(magnitudes, magnitudes, whole), lowest))[1] - np.frexp(lowest)[1]
     counts = np.bincount(octaves.ravel())
-    occupied = np.flatnonzero(counts[1:]) + 1
-    tiers = np.split(occupied, np.flatnonzero(np.diff(occupied) > 2) + 1)
-    parts = [tier for tier in tiers[:-1] if counts[tier].sum() >= fewest]
-    if not parts:
-        return np.full((1,) * magnitudes.ndim, whole)
-    ranges = np.full(len(counts), whole)
-    for tier in reversed(parts):
-        ranges[: tier[-1] + 1] = magnitudes.max(where=octaves == tier[-1], initial=0)
-    return np.asarray(ranges[octaves])
+    ranges, above = np.full(len(counts), whole), len(counts) - 1
+    below = np.cumsum(counts)
+    for octave in np.flatnonzero(counts)[::-1]:
+        gap, above = above - octave, octave
+        is_many = weight > 1 or 50 * below[octave] >= magnitudes.size or gap >= UNLIKELY
+        if gap > 2 and is_many and gap * below[octave] * weight >= UNLIKELY:
+            ranges[: octave + 1] = max(faintest, magnitudes.max(where=octaves == octave, initial=0))
+    return np.asarray(ranges[octaves]) if ranges[0] < whole else np.full((1,) * magnitudes.ndim, whole)
 
 
 def _place(wrong: Array, weight: Array, channel_axis: int | None) -> str:

@@ -33,6 +33,7 @@ class Trial(NamedTuple):
     sizes: Sizes
     values: Range = Range.UNIT
     setting: int = 0  # which combination of flags and compared values
+    draw: int = 0
 
 
 class Feeds:
@@ -79,7 +80,7 @@ class Feeds:
                 self.first_rows[name] = np.union1d(self.first_rows.get(name, rows), rows)
 
     def make(self, trial: Trial) -> Feed:
-        random = np.random.default_rng([list(Range).index(trial.values), trial.setting])
+        random = np.random.default_rng([list(Range).index(trial.values), trial.setting, trial.draw])
         return self.given | {name: self._generate(name, trial, random) for name in self.facts}
 
     def _generate(self, name: str, trial: Trial, random: np.random.Generator) -> Array:

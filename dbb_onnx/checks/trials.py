@@ -15,6 +15,7 @@ from dbb_onnx.checks.runner import Runner, Values
 from dbb_onnx.errors import Refusal
 
 MOST_RETRIES = 24  # sizes tried for each variation
+MOST_DRAWS, SPARE_SECONDS = 48, 0.03
 RESERVE = 3  # runs of the usual length that each trial must leave time for: the other model's, and a second look
 
 
@@ -32,6 +33,7 @@ class Trials:
         self._is_finite = _is_finite(self.samples[0].expected)
         if feeds.facts:
             self._vary()
+            self._repeat()
 
     def _usual(self) -> Sample:
         """Past the time limit, smaller inputs are tried."""
@@ -67,6 +69,12 @@ class Trials:
             self._try(
                 Trial(each, setting=setting) for each in islice(once([usual.sizes, *sizes.search()]), MOST_RETRIES)
             )
+
+    def _repeat(self) -> None:
+        """A small model has few outputs, and which of its units are awake changes from draw to draw."""
+        trials = [sample.trial for sample in self.samples]
+        for draw in range(1, min(MOST_DRAWS, int(SPARE_SECONDS / (self.seconds + 1e-9))) + 1):
+            self._try([trials[draw // 2 % len(trials) if draw % 2 else 0]._replace(draw=draw)])
 
     def _add(self, trial: Trial, wanted: list[Sizes], what: str) -> Sizes:
         """The trial's values at the first of these sizes that works. If none does, each is tried without the other."""
