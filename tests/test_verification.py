@@ -147,7 +147,7 @@ def test_a_whole_model_that_fails_is_not_written(monkeypatch, tmp_path):
     ("tail", "inputs", "reason"),
     [
         ("z = local.Custom(y)", "", "Custom"),
-        ("size = Constant<value_ints=[1, 6, 977, 991]>() z = Reshape(y, size)", "", "--inputs"),
+        ("size = Constant<value_ints=[1, 6, 53, 59]>() z = Reshape(y, size)", "", "--inputs"),
         ("zero = Sub(y, y) z = Relu(zero)", "", "constant"),
         ("zero = Sub(y, y) z = Div(zero, zero)", "", "no finite value"),
     ],
