@@ -15,8 +15,11 @@ import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper
 
 from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.errors import InputError
+from dbb_onnx.files import protos
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+FILLERS = ("ConstantOfShape", "Expand", "Range", "Tile")  # they make data from sizes
 
 
 class RunError(Exception):
@@ -30,8 +33,14 @@ class TimeLimit(RunError):
 @cache
 def onnxruntime() -> Any:
     """Loaded on first use: rewriting alone seldom needs it."""
-    import onnxruntime
-
+    try:
+        import onnxruntime
+        from onnxruntime import InferenceSession  # noqa: F401  (what an uninstall leaves still imports, but is empty)
+    except ImportError as error:
+        raise InputError(
+            f"onnxruntime is missing or damaged ({error}); "
+            "run `pip uninstall onnxruntime onnxruntime-gpu`, then install dbb-onnx again."
+        ) from error
     return onnxruntime
 
 
@@ -49,10 +58,26 @@ def _as_run_error() -> Iterator[None]:
         raise RunError(re.sub(noise, "", text)[:300].rstrip(". ")) from error
 
 
+def _size_arithmetic(model: ModelProto) -> set[tuple[str, str]]:
+    """The nodes that read only sizes and constants. onnxruntime keeps these on the CPU by choice, where sizes are."""
+    graphs, found = protos.all_graphs(model), set()
+    known = {"", *(tensor.name for graph in graphs for tensor in getattr(graph, "initializer", ()))}
+    sizes: set[str] = set()
+    for node in (node for graph in graphs for node in graph.node):
+        if node.op_type in ("Shape", "Size"):
+            sizes.update(node.output)
+        elif all(name in known for name in node.input):
+            known.update(node.output)
+        elif all(name in known or name in sizes for name in node.input) and node.op_type not in FILLERS:
+            sizes.update(node.output)
+            found.add((node.name, node.op_type))
+    return found
+
+
 class Session:
     """Runs a model as it is written, or a comparison would be of onnxruntime's rewrites and not of ours.
 
-    With `as_deployed` it has onnxruntime's defaults instead, for timing.
+    With `as_deployed` it has onnxruntime's defaults instead, for timing. `tf32` is one of those, on CUDA.
     """
 
     def __init__(
@@ -64,6 +89,7 @@ class Session:
         custom_ops: Sequence[str] = (),
         threads: int = 0,
         as_deployed: bool = False,
+        tf32: bool = False,
     ) -> None:
         ort = onnxruntime()
         options = ort.SessionOptions()
@@ -77,23 +103,23 @@ class Session:
         if data_folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
         self._provider, settings = provider, {}
+        self._size_arithmetic = _size_arithmetic(model) if provider == "cuda" else set()
         if provider == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-            settings = {} if as_deployed else {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+            settings = {} if as_deployed else {"use_tf32": str(int(tf32)), "cudnn_conv_algo_search": "HEURISTIC"}
         with _as_run_error():
             for library in custom_ops:
                 options.register_custom_ops_library(library)
             providers = [(PROVIDERS[provider], settings)]
             self._session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
-        if provider == "cuda":
-            self._confirm_gpu()
+        if provider == "cuda" and PROVIDERS["cuda"] not in self._session.get_providers():
+            raise RunError("the CUDA provider did not load; its libraries come with the `cuda12` or `cuda13` extra")
 
-    def _confirm_gpu(self) -> None:
-        if PROVIDERS["cuda"] not in self._session.get_providers():
-            raise RunError("the CUDA provider did not load; its libraries come with the `cuda` extra")
-        for part in self._session.get_provider_graph_assignment_info():
-            if part.ep_name != PROVIDERS["cuda"] and any(node.op_type == "Conv" for node in part.get_nodes()):
-                raise RunError("onnxruntime put a Conv on the CPU")
+    def left_on_cpu(self) -> set[tuple[str, str]]:
+        """The name and operator of each node that the GPU was asked to run and does not, size arithmetic aside."""
+        parts = self._session.get_provider_graph_assignment_info() if self._provider == "cuda" else ()
+        on_cpu = (part for part in parts if part.ep_name != PROVIDERS["cuda"])
+        return {(node.name, node.op_type) for part in on_cpu for node in part.get_nodes()} - self._size_arithmetic
 
     def close(self) -> None:
         """Let go of its files."""
@@ -138,9 +164,10 @@ class Session:
 
 def library_problem(library: str) -> str | None:
     """Why a library of custom operators does not load, if it does not."""
+    options = onnxruntime().SessionOptions()
     try:
         with _as_run_error():
-            onnxruntime().SessionOptions().register_custom_ops_library(library)
+            options.register_custom_ops_library(library)
     except RunError as error:
         return str(error)
     return None
@@ -161,10 +188,13 @@ def cuda_problem() -> str | None:
     ones = np.ones((1, 1, 2, 2), np.float32)
     conv = helper.make_node("Conv", ["x", "x"], ["y"])
     graph = helper.make_graph([conv], "probe", [declare("x", ones)], [helper.make_empty_tensor_value_info("y")])
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    ort.set_default_logger_severity(4)  # missing libraries are logged there, whatever the session's level
     try:
-        Session(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), "cuda").run(
-            {"x": ones}
-        )
+        session = Session(model, "cuda")
+        session.run({"x": ones})
     except RunError as error:
         return str(error)
-    return None
+    finally:
+        ort.set_default_logger_severity(2)  # its default; the level cannot be read
+    return "onnxruntime put a Conv on the CPU" if session.left_on_cpu() else None

@@ -158,8 +158,8 @@ class RegionCheck:
         """If one region does not run, the batch is halved until that one is alone."""
         regions = list(feeds)
         try:
-            values = self._run([(region.both, feed) for region, feed in feeds.items()], provider)
-            return {region: self._judge(region, values, index) for index, region in enumerate(regions)}
+            values, on_cpu = self._run([(region.both, feed) for region, feed in feeds.items()], provider)
+            return {region: self._judge(region, values, on_cpu, index) for index, region in enumerate(regions)}
         except (runtime.RunError, Refusal) as error:
             problem = str(error)
         if len(regions) > 1:
@@ -176,18 +176,28 @@ class RegionCheck:
             return {region: Verdict(problem=problem, is_evidence=False)}
         return {region: Verdict(inf, f"no longer runs: {problem}")}
 
-    def _run(self, parts: list[tuple[Excerpt, dict[str, Array]]], provider: str) -> dict[str, Any]:
+    def _run(
+        self, parts: list[tuple[Excerpt, dict[str, Array]]], provider: str
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """The outputs, and the operators left on the CPU, by the first tensor that each writes."""
         feeds = {f"{index}:{name}": feed[name] for index, (part, feed) in enumerate(parts) for name in part.inputs}
         whole = Excerpt.side_by_side(part for part, _ in parts)
+        for node in whole.nodes:
+            node.name = next(filter(None, node.output))
         inputs = {name: Fact(Fact.of(array).dtype, array.shape) for name, array in feeds.items()}
         model = portable.as_float32(whole._replace(inputs=inputs).model(self._opsets), Storage(), WIDENED)
         if any(map(portable.has_same_with_dilation, whole.nodes)):
             model = portable.with_explicit_pads(model, Storage(), {})
-        return runtime.Session(model, provider, custom_ops=self.settings.custom_ops).run(
-            feeds, self.settings.seconds / 4
-        )
+        session = runtime.Session(model, provider, custom_ops=self.settings.custom_ops)
+        return session.run(feeds, self.settings.seconds / 4), dict(session.left_on_cpu())
 
-    def _judge(self, region: _Region, values: dict[str, Any], index: int) -> Verdict:
+    def _judge(self, region: _Region, values: dict[str, Any], on_cpu: dict[str, str], index: int) -> Verdict:
+        before, after = (
+            {on_cpu.get(f"{index}:{name}", "") for node in part.nodes for name in node.output} - {""}
+            for part in (region.old, region.both)
+        )
+        if moved := after - before:
+            return Verdict(inf, f"moves to the CPU, in {' and '.join(sorted(moved))}")
         tolerance = self.settings.tolerance([TensorProto.FLOAT, *(fact.dtype for fact in region.facts)])
         folded = portable.feed_as_float32({name: fact.value() for name, fact in region.folded.items()}, WIDENED)
         pairs = (

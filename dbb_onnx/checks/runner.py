@@ -3,7 +3,8 @@
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import inf
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from dbb_onnx.files import protos
 from dbb_onnx.files.loading import loadable
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.constants import RANDOM
-from dbb_onnx.report.record import Counts
+from dbb_onnx.report.record import Counts, Mismatch
 
 Values = dict[str, Any]
 Outcome = Values | runtime.RunError
@@ -29,6 +30,7 @@ class Subject(NamedTuple):
     model: ModelProto
     storage: Storage
     counts: Counts
+    tf32: bool = False  # it runs at the precision that CUDA has by default
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Bench:
     shared_names: Collection[str]  # of tensors that both models have
     seconds_left: float
     notes: list[str]
+    on_cpu: set[str] = field(default_factory=set)  # operators that any run left there
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -52,7 +55,8 @@ class Runner(ExitStack):
 
     def __init__(self, subject: Subject, bench: Bench) -> None:
         super().__init__()
-        self.bench, (self.model, self.storage, counts) = bench, subject
+        self.bench, (self.model, self.storage, counts, self._tf32) = bench, subject
+        self._on_cpu: set[str] = set()
         if bench.widened:
             self.model = portable.as_float32(self.model, self.storage, bench.widened)
         self._is_random = bool(counts.random)
@@ -73,6 +77,11 @@ class Runner(ExitStack):
             return self._run(self._stages, feeds, seconds)
         # A session's draws go on from run to run, and explicit pads hold at one size, so each feed gets its own.
         return [self._run(self._stages or self._padded(feed), [feed], seconds)[0] for feed in feeds]
+
+    def moved_to_cpu(self) -> list[Mismatch]:
+        """The operators that the bench's other runs left on the CPU, and this model's did not."""
+        detail = "runs on the CPU, where the original has no such operator"
+        return [Mismatch(op, self.bench.provider, inf, detail) for op in sorted(self.bench.on_cpu - self._on_cpu)]
 
     def _padded(self, feed: Feed) -> list[ModelProto]:
         self.bench.note("SAME padding with dilation was run as explicit padding")
@@ -110,9 +119,11 @@ class Runner(ExitStack):
     def _load(self, model: ModelProto, stack: ExitStack) -> runtime.Session:
         ready, folder = stack.enter_context(loadable(model, self.storage))
         session = runtime.Session(
-            ready, self.bench.provider, data_folder=folder, custom_ops=self.bench.settings.custom_ops
+            ready, self.bench.provider, data_folder=folder, custom_ops=self.bench.settings.custom_ops, tf32=self._tf32
         )
         stack.callback(session.close)  # before its files go
+        self._on_cpu |= {op for _, op in session.left_on_cpu()}
+        self.bench.on_cpu |= self._on_cpu
         return session
 
 

@@ -9,12 +9,15 @@ from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, helper
 
+from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import named
 from dbb_onnx.checks.regions import RegionCheck
+from dbb_onnx.checks.runner import Subject
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.timing import Target, race
+from dbb_onnx.checks.whole import compare_models
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import multiply_adds
 from dbb_onnx.explain.recorder import Recorder, chained
@@ -36,6 +39,7 @@ LEAST_GAIN = 1.03  # of everything together
 LEAST_STEP = 1.01  # of one alternative
 LEAST_ALONE = 1.1  # of a run timed alone, where its weights stay in cache as they will not in the model
 SURE_ALONE = 1.4  # below this, the whole model is timed without the run too
+TF32_GROWTH = 2  # how many times the default output's error under TF32 a tuned model may have
 BLOCKS = (8, 16)  # channels in a vector: AVX2 and AVX-512
 FIXED_SHAPES = "dbb_onnx.fixed_input_shapes"
 log = logging.getLogger("dbb_onnx")
@@ -76,6 +80,9 @@ class Search:
         if failure := Verification(comparisons).failure():
             self.tuning.notes.append(f"a faster model was dropped. {failure.removesuffix('.')}")
             best = default
+        elif comparisons and (failure := self._failure_under_tf32(default, best)):
+            self.tuning.notes.append(f"a faster model was dropped, as TF32 harms it. {failure.removesuffix('.')}")
+            best = default
         if best is default:
             self.tuning = Tuning(self.target.provider, self.target.threads, notes=self.tuning.notes)
         elif best.report.verification:
@@ -84,6 +91,22 @@ class Search:
             self.tuning.fixed_shapes, best.report.assumed_shapes = best.report.assumed_shapes, {}
         best.report.tuning = self.tuning
         return best
+
+    def _failure_under_tf32(self, default: Result, best: Result) -> str:
+        """CUDA is timed and deployed with TF32, which rounds factors as float16 does. Winograd amplifies that."""
+        job, settings = self.job, self.settings
+        if not settings or self.target.provider != "cuda":
+            return ""
+
+        def compared(result: Result, rtol: float) -> Verification:
+            exact = Subject(job.original, job.storage, result.report.before)
+            deployed = Subject(result.model, job.storage, result.report.after, tf32=True)
+            feeds = job.feeds or Feeds(job.view(job.original), job.feed)
+            return Verification(compare_models(exact, deployed, replace(settings, rtol=rtol), feeds))
+
+        types = default.report.before.types
+        least, most = settings.tolerance(types).rtol, settings.tolerance({*types, TensorProto.FLOAT16}).rtol
+        return compared(best, min(most, max(least, TF32_GROWTH * compared(default, most).error))).failure()
 
     def _fastest(self, default: Result) -> Result:
         try:
