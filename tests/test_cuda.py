@@ -94,8 +94,7 @@ def check_placement():
             unloadable.add(name.split()[0])
     assert len(pairs) > 8 * len(CASES)
     assert not moved, moved
-    # A known fault: from opset 14 it becomes a BatchNormalization, which no provider has in bfloat16.
-    assert unloadable == {"harm/bfloat16_affine_at_opset_13"}, unloadable
+    assert not unloadable
 
 
 def test_what_we_emit_has_a_cuda_kernel(idle_cuda):

@@ -78,6 +78,7 @@ class _Comparer:
             except runtime.RunError as error:
                 raise Refusal(f"the original does not load: {error}; --custom-ops may help") from error
         found = self._run(self.second, [sample.feed for sample in samples])
+        self.comparison.mismatches += original.moved_to_cpu()
         if isinstance(found[0], runtime.TimeLimit):
             raise Refusal(f"{found[0]}; smaller --inputs or more --verify-seconds may help")
         pairs = [pair for pair in zip(samples, found, strict=True) if not isinstance(pair[1], runtime.TimeLimit)]

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, TensorProto, helper
 
 from dbb_onnx.algebra import kernel
 from dbb_onnx.algebra.form import Form
@@ -78,6 +78,10 @@ class _Emitter:
         build = self.build
         if bias is None:
             return build.node("Mul", data, build.weight("scale", _along_channels(scale, layout), is_kernel=True))
+        if build.tensor.fact.dtype == TensorProto.BFLOAT16 and all(
+            n.op != "BatchNormalization" for n in build.replaced
+        ):
+            raise Refusal("it would become a BatchNormalization, which onnxruntime cannot run in bfloat16")
         rest = {"bias": bias, "mean": np.zeros_like(bias), "variance": np.ones_like(bias)}
         names = [build.weight("scale", scale, is_kernel=True), *(build.weight(*part) for part in rest.items())]
         return build.node("BatchNormalization", data, *names, epsilon=0.0)
