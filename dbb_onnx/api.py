@@ -48,7 +48,7 @@ def apply_passes(
     job = Job(model, _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes))
     job.check_weights(are_needed=False)
     with job.storage.unchanged():
-        return job.load_weights(job.rewrite().to_model())
+        return job.load_weights(job.written_out(job.rewrite()))
 
 
 def optimize(

@@ -175,9 +175,12 @@ def test_a_size_is_not_folded_if_a_ceil_mode_window_starts_in_the_padding(pool, 
     assert ceil_mode or "Shape" not in ops(result)
 
 
-@pytest.mark.parametrize(("opset", "expected"), [(13, ["Mul", "Add"]), (15, ["BatchNormalization"])])
-def test_an_operator_is_written_only_with_types_that_it_takes(opset, expected):
-    model = parse((ROOT / "tests/cases/harm/bfloat16_affine_at_opset_13.onnxtxt").read_text())
+@pytest.mark.parametrize(
+    ("dtype", "opset", "expected"),
+    [("bfloat16", 13, ["Mul", "Add"]), ("bfloat16", 15, ["Mul", "Add"]), ("float16", 13, ["BatchNormalization"])],
+)
+def test_an_operator_is_written_only_with_types_that_it_runs_on(dtype, opset, expected):
+    model = parse((ROOT / "tests/cases/harm/bfloat16_affine_at_opset_13.onnxtxt").read_text().replace("bfloat16", dtype))
     model.opset_import[0].version = opset
     result = apply_passes(model)
     onnx.checker.check_model(result, full_check=True)

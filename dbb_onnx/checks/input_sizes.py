@@ -35,6 +35,7 @@ COMMON = (
     1,
 )
 TOKENS = 16  # each can stand for much work, such as a syllable of speech
+MOST_PIXELS = 1 << 21
 MEETING = ("Add", "Sub", "Mul", "Div", "Sum", "Where", "Max", "Min")
 
 
@@ -117,7 +118,9 @@ class InputSizes:
         usual = {extent: extent.usual for extent in self.extents}
         yield usual
         for size in (*COMMON, *sorted(self._numbers)[:16], *(4 * size for size in sorted(self._numbers)[:16])):
-            yield usual | {extent: size for extent in self.lengths if not extent.exact}
+            free = [extent for extent in self.lengths if not extent.exact]
+            if size ** min(len(free), 2) <= MOST_PIXELS:
+                yield usual | dict.fromkeys(free, size)
         for extent in self.extents:  # one may be a cache's length, or the sum of two others
             yield from (usual | {extent: size} for size in (1, 2, 2 * usual[extent], 0))
 

@@ -5,7 +5,7 @@ A comparison of whole models misses errors behind pooling or ArgMax, and cannot 
 
 import logging
 from collections.abc import Hashable, Sequence
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from dbb_onnx.checks.compare import Verdict, compare, worst
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph.constants import has_effects
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import REALS, Fact
 from dbb_onnx.graph.rewrite import Rewrite
@@ -63,6 +64,8 @@ class _Region:
         symbols, random = self._small_sizes() if is_small else {}, np.random.default_rng(0)
 
         def resolve(dim: Dim) -> int:
+            if isinstance(dim, Size) and (factors := dim.symbol.product):
+                return dim.at(factors.number * prod(map(resolve, factors.sizes)))
             return dim.at(symbols[dim.symbol]) if isinstance(dim, Size) and dim.symbol in symbols else guess(dim)
 
         def value(name: str, fact: Fact) -> Array:
@@ -108,6 +111,8 @@ class RegionCheck:
     def add(self, graph: Graph, rewrites: Sequence[Rewrite]) -> None:
         self._opsets = graph.context.model.opset_import
         for rewrite in (rewrite for rewrite in rewrites if rewrite.results and rewrite.tensor.producer):
+            if rewrite.tidies and any(node.op == "Constant" or has_effects(node) for node in rewrite.replaced):
+                continue  # it computes nothing, or would draw other numbers
             region = _Region(graph, rewrite)
             if region.tidies:
                 if region.elements > LARGEST_TIDIED or (signature := region.signature) in self._seen:

@@ -40,11 +40,12 @@ class Builder:
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
         return self.add(helper.make_node(op, inputs, ["result"], **attributes))[0]
 
-    def add(self, proto: NodeProto) -> list[str]:
-        """The node and its outputs are given fresh names."""
-        fresh_name = self.graph.context.fresh_name
-        proto.name = fresh_name(f"{self.module}/Merged{proto.op_type}")
-        proto.output[:] = [name and fresh_name(f"{proto.name}_output") for name in proto.output]
+    def add(self, proto: NodeProto, is_named: bool = False) -> list[str]:
+        """Unless it `is_named`, the node and its outputs are given fresh names."""
+        if not is_named:
+            fresh_name = self.graph.context.fresh_name
+            proto.name = fresh_name(f"{self.module}/Merged{proto.op_type}")
+            proto.output[:] = [name and fresh_name(f"{proto.name}_output") for name in proto.output]
         reads = [self[name] for name in (*proto.input, *protos.captured_names(proto))]
         node = Node(proto, reads, [Tensor(name) for name in proto.output], self.opset)
         self.graph.infer(node)
@@ -61,13 +62,35 @@ class Builder:
             new = names[node.outputs[0].name] = self.add(proto)[0]
         return new
 
-    def with_operand(self, node: Node, index: int, name: str) -> str:
-        """A node as it is, with its name and notes, but for one operand."""
+    def with_operands(self, node: Node, operands: Mapping[int, str]) -> Rewrite:
+        """A node as it is, with its name and notes, but for some operands."""
         proto = copy.deepcopy(node.current_proto())
-        proto.input[index] = name
-        result = self.add(proto)[0]
-        self.nodes[-1].name, proto.name = node.name, node.name
-        return result
+        for index, name in operands.items():
+            proto.input[index] = name
+        while not proto.input[-1]:
+            proto.input.pop()
+        proto.output[:] = [name and self.graph.context.fresh_name(f"{name}_new") for name in proto.output]
+        outputs = zip(node.outputs, self.add(proto, is_named=True), strict=True)
+        return self.finish({old: new for old, new in outputs if old.name}, channel_axis=None)
+
+    def slice(self, data: str, bounds: Mapping[int, tuple[int, int, int]]) -> str:
+        """Given a start, end and step for each axis."""
+        starts, ends, steps = map(list, zip(*bounds.values(), strict=True))
+        operands = {"starts": starts, "ends": ends, "axes": list(bounds)} | (
+            {} if set(steps) == {1} else {"steps": steps}
+        )
+        if self.opset < 10:
+            return self.node("Slice", data, **operands)
+        return self.node("Slice", data, *(self.indices(*each) for each in operands.items()))
+
+    def with_axes(self, op: str, data: str, axes: Sequence[int]) -> str:
+        """A Squeeze or Unsqueeze, whose axes were once an attribute."""
+        return self.node(op, data, axes=axes) if self.opset < 13 else self.node(op, data, self.indices("axes", axes))
+
+    def adopt(self, name: str, constant: Tensor) -> None:
+        """A subgraph's stored tensor, under a fresh name."""
+        self._tensors[name] = Tensor(name, constant.fact)
+        self._tensors[name].stored = constant.stored
 
     def constant(self, role: str, array: Array) -> str:
         """Equal constants are stored once."""

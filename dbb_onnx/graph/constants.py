@@ -10,10 +10,11 @@ from onnx import TensorProto, helper
 
 from dbb_onnx import runtime
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Dim, Size
+from dbb_onnx.algebra.size import Dim, Size, product, quotient
 from dbb_onnx.errors import Refusal
+from dbb_onnx.files import protos
 from dbb_onnx.graph.excerpt import Excerpt
-from dbb_onnx.graph.facts import Fact, at_least
+from dbb_onnx.graph.facts import PLAIN, Fact, at_least
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
 
@@ -34,9 +35,21 @@ def is_random(node: Node) -> bool:
     return node.op in RANDOM
 
 
+def has_effects(node: Node) -> bool:
+    """Whether running it twice may differ from running it once: it draws numbers, or we do not know what it does."""
+    if not node.has_bodies:
+        return node.is_custom or is_random(node)
+    inner = [each for body in protos.bodies(node.proto) for graph in protos.graphs_in(body) for each in graph.node]
+    return any(each.op_type in (*RANDOM, "Dropout") or each.domain not in protos.STANDARD_DOMAINS for each in inner)
+
+
+def is_quick(node: Node) -> bool:
+    return node.op in NUMPY_OPS and all(tensor.fact.dtype in PLAIN for tensor in node.operands if tensor.name)
+
+
 def evaluator(node: Node, opset: int, output: int = 0) -> Callable[..., Array]:
     """From a node's operands to one of its outputs: by NumPy where that is quick, and otherwise by onnxruntime."""
-    if node.op in NUMPY_OPS:
+    if is_quick(node):
         return partial(_by_numpy, node)
     return partial(_by_runtime, Excerpt.of([node], [node.outputs[output]]), opset)
 
@@ -59,6 +72,8 @@ def _by_runtime(excerpt: Excerpt, opset: int, *operands: Array | None) -> Array:
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, Size) and (exact := quotient([a], [b])) is not None:
+        return exact
     if isinstance(b, Size) or b < 1 or at_least(a, smallest_input=1) < 0:
         raise Refusal("Div rounds towards zero")
     return a // b
@@ -80,6 +95,12 @@ def _multiply(a: Dim, b: Dim) -> Dim:
     return a * b
 
 
+def _product(sizes: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
+    if sizes.ndim != 1 or noop_with_empty_axes or any(isinstance(size, int) and size < 1 for size in sizes):
+        raise Refusal("it is no product of sizes")
+    return np.full((1,) * keepdims, product(sizes), object)
+
+
 def _cast(data: Array, to: int, **_: Any) -> Array:
     if to not in (TensorProto.INT64, TensorProto.INT32):
         raise Refusal("sizes are integers")
@@ -91,6 +112,7 @@ _PICKING = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity")
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **{op: NUMPY_OPS[op] for op in ("Add", "Sub", "Concat", "Where", *_PICKING)},
     "Cast": _cast,
+    "ReduceProd": _product,
     "Div": np.frompyfunc(_floor_divide, 2, 1),
     "Equal": np.frompyfunc(_equal, 2, 1),
     "Mul": np.frompyfunc(_multiply, 2, 1),

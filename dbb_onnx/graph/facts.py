@@ -13,8 +13,10 @@ from dbb_onnx.errors import Refusal
 
 REALS = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE})
 INDICES = frozenset({TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL})
-# Tensors of any other type (strings, int8, int4, float8) are never read, so quantized weights stay quantized.
-READABLE = REALS | INDICES
+PLAIN = REALS | INDICES  # NumPy computes with these as onnxruntime does
+_SHORT_INTEGERS = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}
+# Tensors of any other type (strings, int4, float8) are never read.
+READABLE = PLAIN | _SHORT_INTEGERS | {TensorProto.UINT32, TensorProto.UINT64}
 SMALL = 1024  # elements of a constant that is free to keep in memory and to store
 
 

@@ -12,13 +12,13 @@ from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, numpy
 
 from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Lazy
-from dbb_onnx.algebra.size import Dim, Shape, Size, disputed, is_static, unknown
+from dbb_onnx.algebra.size import Dim, Shape, Size, disputed, is_static, product, unknown
 from dbb_onnx.errors import Disputed, InputError, Refusal
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import operators
-from dbb_onnx.graph.constants import MISFITS, NEVER_FOLDED, evaluate_sizes, evaluator
-from dbb_onnx.graph.facts import INDICES, READABLE, SMALL, Fact
+from dbb_onnx.graph.constants import MISFITS, NEVER_FOLDED, evaluate_sizes, evaluator, is_quick
+from dbb_onnx.graph.facts import INDICES, PLAIN, READABLE, SMALL, Fact
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
 from dbb_onnx.graph.shapes import SHAPE_RULES
@@ -26,6 +26,7 @@ from dbb_onnx.graph.validity import Invalid, check_operands
 
 # Their results can be of any size, however small their operands.
 _GROWING = frozenset({"ConstantOfShape", "Expand", "Pad", "Range", "Tile"})
+_SIZED_BY_VALUES = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
@@ -78,12 +79,14 @@ class Inference:
         if node.op == "Shape" and operands[0].shape is not None:
             dims = operands[0].shape[node.attributes.get("start") : node.attributes.get("end")]
             return [Fact.of(np.array(dims, object), TensorProto.INT64)]
+        if node.op == "Size" and operands[0].shape is not None:
+            return [Fact.of(np.array(product(operands[0].shape), object), TensorProto.INT64)]
         if node.op == "Identity":
             return operands
         if node.op == "Squeeze" and (node.attributes.get("axes") == [] or (0,) in [f.shape for f in operands[1:]]):
             self.has_disputes = True  # onnxruntime drops every axis of size one, and ONNX none
             return [Fact(operands[0].dtype)]
-        if node.op == "CastLike" and operands[0].constant and operands[1].dtype in READABLE:
+        if node.op == "CastLike" and operands[0].constant and {fact.dtype for fact in operands} <= PLAIN:
             data, like = operands
             return [Fact(like.dtype, data.shape, Lazy(NUMPY_OPS["Cast"], data.constant, like.dtype))]
 
@@ -92,12 +95,16 @@ class Inference:
         if constant:
             arguments = [tensor.fact.constant for tensor in node.operands]
             bounded = small and node.op not in _GROWING and prod(max(1, fact.elements) for fact in operands) <= SMALL**2
-            if bounded and node.op in NUMPY_OPS:
+            if bounded and is_quick(node):
                 with suppress(Refusal):  # computing it is quicker than inferring its shape
                     fact = Fact.of(Lazy(evaluator(node, self.opset), *arguments).get())
                     return [fact if fact.dtype in READABLE else Fact(fact.dtype, fact.shape)]
 
         facts = self._by_rule(node) or self._by_onnx(node)
+        if constant and node.op in _SIZED_BY_VALUES and operands[0].elements <= SMALL**2:
+            with suppress(Refusal):
+                values = [Lazy(evaluator(node, self.opset, index), *arguments).get() for index in range(len(facts))]
+                return list(map(Fact.of, values))
         if constant:
             largest = max([limits.FOLDED_ELEMENTS, *(fact.elements for fact in operands)])
             for index, fact in enumerate(facts):
@@ -136,7 +143,9 @@ class Inference:
         try:
             shape = SHAPE_RULES[node.op](node)
             dtype = node.inputs[1 if node.op == "Where" else 0].fact.dtype
-            if node.op == "ConstantOfShape":
+            if node.op in operators.COMPARISONS:
+                dtype = TensorProto.BOOL
+            elif node.op == "ConstantOfShape":
                 dtype = node.attributes["value"].data_type if node.attributes else TensorProto.FLOAT
         except Disputed:
             shape, dtype = tuple(map(disputed, node.inputs[0].fact.dims)), node.inputs[0].fact.dtype

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import AttributeProto, NodeProto, TensorProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx_graphsurgeon.util.misc import SynchronizedList
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.protos import CONTROL_FLOW, STANDARD_DOMAINS
 from dbb_onnx.graph import operators
-from dbb_onnx.graph.facts import Fact
+from dbb_onnx.graph.facts import SMALL, Fact
 
 UNKNOWN = Fact()
 
@@ -65,6 +65,30 @@ class Tensor(_ByIdentity, gs.Variable):
             if self.fact.constant and self.fact.elements == 1:
                 return float(self.value().item())
         return None
+
+    @property
+    def uniform(self) -> float | None:
+        """The value of all its elements, if they have one whatever the data."""
+        values, pending = set[float](), [self]
+        for tensor in pending:
+            node = tensor.producer
+            if len(pending) > 32 or (node and node.obstacle):
+                return None
+            if node and node.op == "ConstantOfShape":
+                fill = node.attributes.get("value")
+                values.add(0.0 if fill is None else float(numpy_helper.to_array(fill).item()))
+            elif node and node.op in operators.REARRANGING:
+                pending += node.inputs if node.op == "Concat" else node.inputs[:1]
+            elif tensor.fact.constant and tensor.fact.elements <= SMALL**2:
+                with suppress(Refusal):
+                    array = tensor.value()
+                    if array.size and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all():
+                        values.add(float(array.flat[0]))
+                        continue
+                return None
+            else:
+                return None
+        return values.pop() if len(values) == 1 else None
 
     @property
     def is_data(self) -> bool:

@@ -12,6 +12,23 @@ CHECKED_OPSET = 28
 
 FILTER_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+# Each element of their result is one of their first operand's, or for Concat of any.
+REARRANGING = frozenset(
+    {
+        "Identity",
+        "Reshape",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+        "Transpose",
+        "Expand",
+        "Tile",
+        "Slice",
+        "Split",
+        "Gather",
+        "Concat",
+    }
+)
 POINTWISE = frozenset(
     {
         *("Add", "Sub", "Mul", "Div", "Pow", "Cast", "Clip", "Erf", "Tanh", "Softplus", "Sigmoid", "HardSigmoid"),

@@ -15,6 +15,7 @@ from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.facts import at_least
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.numpy_ops import END, margins, slices
+from dbb_onnx.graph.operators import COMPARISONS
 from dbb_onnx.graph.windows import read_window
 
 # Operators that keep the order of the elements.
@@ -200,6 +201,7 @@ SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
         lambda node: node.inputs[0].fact.dims,
     ),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
+    **dict.fromkeys(COMPARISONS | {"And", "Or", "Xor"}, _elementwise),
     "Concat": _concat,
     "Expand": lambda node: _broadcast(node.inputs[0].fact.dims, _target(node.inputs[1])),
     "Flatten": _flatten,

@@ -9,10 +9,8 @@ from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeVar
 
-import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
 from dbb_onnx.graph import hints
@@ -146,10 +144,16 @@ class Graph:
     def can_hand_over(self, old: Tensor, new: Tensor) -> bool:
         """Whether `old` can go in favour of an equal tensor, with no Identity between them."""
         if not old.protected:
-            return _can_rename(old)
+            return self._can_rename(old, new)
         # Its name has to stay, so the node that makes the other takes it over.
-        is_free = not new.protected and _can_rename(new) and old.name not in self.inner_names
+        is_free = not new.protected and self._can_rename(new, old) and old.name not in self.inner_names
         return is_free and new.producer is not None and not new.producer.in_call
+
+    def _can_rename(self, old: Tensor, new: Tensor) -> bool:
+        """A call is written back as it was, and a subgraph may have a tensor of its own with either name."""
+        is_captured = any(old in node.inputs[node.arity :] for node in old.readers)
+        is_shadowed = is_captured and not self.inner_names.isdisjoint((old.name, new.name))
+        return not is_shadowed and not any(node.in_call for node in old.readers)
 
     def apply(self, rewrites: Sequence[Rewrite]) -> list[list[Node]]:
         """Put each replacement where its tensor's node stood. Returns the nodes that each one left unread."""
@@ -205,6 +209,8 @@ class Graph:
             old, new = new, old
         old.successor = new
         for node in dict.fromkeys(old.readers):
+            if old in node.inputs[node.arity :]:
+                (node.proto,) = protos.renamed([node.proto], lambda name: new.name if name == old.name else name)
             for index in [index for index, tensor in enumerate(node.inputs) if tensor is old]:
                 node.inputs[index] = new
             node.touch()
@@ -268,39 +274,39 @@ class Graph:
         protos.copy_fields(source, target, {"node", "initializer", "input", "value_info"})
         target.value_info.extend(value for value in source.value_info if value.name in self.tensors)
         target.input.extend(value for value in source.input if value.name in self.tensors)
+        own = {initializer.name for initializer in source.initializer}
         for initializer in source.initializer:
             if initializer.name in self.tensors:
                 target.initializer.add().CopyFrom(initializer)  # `append` would serialize it first
         for name, tensor in self.tensors.items():
-            if isinstance(array := tensor.stored, np.ndarray):
-                self._write_constant(target, name, array, tensor.fact.dtype)
+            if tensor.stored is not None and name not in own:
+                self._write_constant(target, tensor)
         for node in self.nodes:
             if node.call is None or not node.call.intact:
                 target.node.append(node.current_proto())
             elif node is node.call.nodes[-1]:
                 target.node.append(node.call.proto)
 
-    def _write_constant(self, target: GraphProto, name: str, array: Array, dtype: int) -> None:
+    def _write_constant(self, target: GraphProto, constant: Tensor) -> None:
+        name, stored, dtype = constant.name, constant.stored, constant.fact.dtype
         if self.context.model.ir_version > 3:
             tensor = target.initializer.add()
         elif self.outer:  # where an initializer would have to be an input, which changes the body's signature
-            attribute = target.node.add(op_type="Constant", output=[name]).attribute.add(name="value", type="TENSOR")
-            tensor = attribute.t
+            tensor = target.node.add(op_type="Constant", output=[name]).attribute.add(name="value", type="TENSOR").t
         else:
             tensor = target.initializer.add()
-            target.input.append(helper.make_tensor_value_info(name, dtype, array.shape))
-        tensor.name, tensor.data_type, tensor.raw_data = name, dtype, array.tobytes()
-        tensor.dims.extend(array.shape)
+            target.input.append(helper.make_tensor_value_info(name, dtype, constant.shape))
+        if isinstance(stored, TensorProto):
+            tensor.CopyFrom(stored)
+        elif stored is not None:
+            tensor.data_type, tensor.raw_data = dtype, stored.tobytes()
+            tensor.dims.extend(stored.shape)
+        tensor.name = name
 
 
 def _twins(graph: Graph) -> Twins:
     usable = (tensor for tensor in graph.tensors.values() if tensor.name not in graph.inner_names)
     return Twins(usable, graph.context.storage)
-
-
-def _can_rename(tensor: Tensor) -> bool:
-    """Subgraphs and function calls refer to it by name."""
-    return not any(node.in_call or tensor in node.inputs[node.arity :] for node in tensor.readers)
 
 
 def _reordered(nodes: list[Node], placed: dict[Node, list[Node]]) -> list[Node]:

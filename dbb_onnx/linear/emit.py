@@ -54,7 +54,8 @@ class _Emitter:
             case "source":
                 return _tensor(term).name
             case "slice":
-                return self._slice(inputs[0], term.filter.wiring.reads, step.layout[1])
+                reads = term.filter.wiring.reads
+                return build.slice(inputs[0], {step.layout[1]: (reads.start, reads.stop, 1)})
             case "shift":
                 assert bias is not None
                 return build.node("Add", *inputs, build.weight("bias", _along_channels(bias, step.layout)))
@@ -67,12 +68,6 @@ class _Emitter:
             case "border":
                 return self._border(term, weight)
         return self._conv(inputs[0], term, weight, bias)
-
-    def _slice(self, data: str, channels: range, axis: int) -> str:
-        bounds = {"starts": [channels.start], "ends": [channels.stop], "axes": [axis]}
-        if self.build.opset < 10:
-            return self.build.node("Slice", data, **bounds)
-        return self.build.node("Slice", data, *(self.build.indices(*bound) for bound in bounds.items()))
 
     def _scale(self, data: str, scale: Array, bias: Array | None, layout: Layout) -> str:
         build = self.build

@@ -1,5 +1,6 @@
 """Store what follows from constants and fixed sizes alone."""
 
+from onnx import numpy_helper
 from dbb_onnx.algebra.size import Dim, Size, is_static
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.builder import Builder
@@ -17,10 +18,14 @@ def fold(node: Node, graph: Graph) -> Rewrite | None:
         return None
     if not _is_storable(node):
         raise Refusal("storing its result would make the file larger")
-    if any(tensor.protected or tensor.name in graph.inner_names for tensor in needed):
+    if any(tensor.name in graph.inner_names for tensor in needed):
         return None
+    if any(tensor.protected for tensor in needed):  # not every runtime takes an initializer as an output
+        build = Builder(graph, needed[0], [node])
+        values = {tensor: numpy_helper.from_array(tensor.value()) for tensor in needed}
+        return build.finish({tensor: build.node("Constant", value=value) for tensor, value in values.items()}, None)
     readers = (reader for tensor in needed for reader in tensor.readers)
-    if all(_is_storable(reader) and not any(tensor.protected for tensor in reader.outputs) for reader in readers):
+    if all(_is_storable(reader) and not any(t.name in graph.inner_names for t in reader.outputs) for reader in readers):
         return None  # only the last node of a constant subgraph is computed
     return Rewrite({tensor: Tensor.holding("", tensor.value()) for tensor in needed}, [node])
 
@@ -50,8 +55,7 @@ def fix_target(reshape: Node, graph: Graph) -> Rewrite | None:
     if not is_static(target):
         return None
     build = Builder(graph, reshape.outputs[0], [reshape])
-    build.with_operand(reshape, 1, build.indices("shape", target))
-    return build.finish(channel_axis=None)
+    return build.with_operands(reshape, {1: build.indices("shape", target)})
 
 
 PASS = Pass(

@@ -23,7 +23,8 @@ from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.branch_add import branches
 from dbb_onnx.passes.carry import LONGEST_CARRY, Carrier, carry_back
 from dbb_onnx.passes.conv_bn import AFFINE_OPS
-from dbb_onnx.passes.transpose import transpose
+from dbb_onnx.passes.share import share_work
+from dbb_onnx.passes.transpose import permutation, transpose
 
 
 def across_reshape(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
@@ -52,7 +53,7 @@ def across_transpose(node: Node, affine: Affine, given: Tensor, wanted: Tensor) 
     if affine.axis is None:
         return affine
     rank = len(given.fact.dims)
-    perm = node.attributes.get("perm") or list(range(rank))[::-1]
+    perm = permutation(node)
     axis = perm.index(affine.axis + rank) if given is node.inputs[0] else perm[affine.axis]
     return affine._replace(axis=axis - rank)
 
@@ -121,10 +122,16 @@ def through_reshape(node: Node, graph: Graph) -> Rewrite | None:
     return sum_before_reshape(node, graph) if node.op in ("Add", "Sub", "Sum") else None
 
 
+def same_reshape(node: Node, graph: Graph) -> Rewrite | None:
+    """Branches that each start with the same Reshape must be seen to have one source."""
+    is_opening = any(reader.op in (*FILTER_OPS, "Transpose") for reader in node.outputs[0].readers)
+    return share_work(node, graph) if is_opening and not node.in_call else None
+
+
 CARRIERS: dict[str, Carrier] = {**dict.fromkeys(RESHAPES, across_reshape), "Transpose": across_transpose}
 
 PASS = Pass(
     "reshape",
     "Move a scale, shift or sum back through a Reshape, to the Convs or MatMuls that take it in",
-    rewriters=dict.fromkeys((*AFFINE_OPS, "Sum"), through_reshape),
+    rewriters=dict.fromkeys((*AFFINE_OPS, "Sum"), through_reshape) | dict.fromkeys(RESHAPES, same_reshape),
 )

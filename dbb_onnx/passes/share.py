@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable
 
-from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.constants import has_effects
+from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.shapes import RESHAPES
 from dbb_onnx.graph.view import Graph
-from dbb_onnx.passes.base import INITIALIZER, Pass
+from dbb_onnx.passes.base import ANY_NODE, INITIALIZER, Pass
 
 
 def share_constant(node: Node, graph: Graph) -> Rewrite | None:
@@ -21,18 +22,43 @@ def _firsts(graph: Graph) -> dict[Hashable, Node]:
 
 
 def share_work(node: Node, graph: Graph) -> Rewrite | None:
-    if node.outputs[0].fact.shape is None:
+    # Runtimes find a quantized layer by a DequantizeLinear that only it reads.
+    if not node.inputs or node.op == "DequantizeLinear" or has_effects(node):
         return None
-    firsts, key = graph.memo(_firsts), (node.inputs[0], node.outputs[0].fact.shape)
+    firsts, key = graph.memo(_firsts), _key(node)
     first = firsts[key] = firsts[key] if key in firsts and firsts[key].is_attached else node
-    if first is node or not graph.can_hand_over(node.outputs[0], first.outputs[0]):
+    if first is node:
         return None
-    return Rewrite({node.outputs[0]: first.outputs[0]}, [first, node])
+    results = {old: new for old, new in zip(node.outputs, first.outputs, strict=True) if old.is_needed}
+    if results and all(new.name and graph.can_hand_over(old, new) for old, new in results.items()):
+        return Rewrite(results, [first, node])
+    return None
+
+
+def _key(node: Node) -> Hashable:
+    """Equal for nodes whose results are."""
+    result = node.outputs[0].fact
+    if result.sizes is not None:
+        return result.dtype, result.shape, *result.sizes.flat
+    if node.op in RESHAPES and result.shape is not None:
+        return node.inputs[0], result.shape
+    operands = [_identity(tensor) for tensor in node.inputs]
+    attributes = frozenset(attribute.SerializeToString() for attribute in node.proto.attribute)
+    outputs = tuple(bool(tensor.name) for tensor in node.outputs)
+    return node.op, attributes, outputs, frozenset(operands) if node.op in ("Add", "Mul") else tuple(operands)
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    """Small constants count by their value, since they may be another graph's or a node's."""
+    if tensor.stored is None and tensor.fact.constant and tensor.fact.elements <= 8:
+        return tensor.fact.dtype, tensor.fact.shape, tensor.value().tobytes()
+    return tensor if tensor.name else None
 
 
 PASS = Pass(
     "share",
     "Store equal constants once, and do equal work once",
-    rewriters={INITIALIZER: share_constant, **dict.fromkeys(RESHAPES, share_work)},
+    rewriters={INITIALIZER: share_constant, ANY_NODE: share_work},
     tidies=True,
+    beyond_blocks=True,
 )

@@ -5,6 +5,10 @@ from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
 
 
+def permutation(node: Node) -> list[int]:
+    return node.attributes.get("perm") or list(range(len(node.inputs[0].fact.dims)))[::-1]
+
+
 def transpose(node: Node, output: Tensor) -> LinearOp | None:
     axes = list(range(len(output.fact.dims)))
     perm = node.attributes.get("perm") or axes[::-1]

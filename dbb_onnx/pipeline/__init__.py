@@ -33,8 +33,16 @@ _ORDER = (
     "kernels:BORDER_TERM",
     "remove_dead:PASS",
     "remove_identity:PASS",
-    "share:PASS",
     "fold_constants:PASS",
+    "declarations:STORE",
+    "inline_if:PASS",
+    "share:PASS",
+    "no_ops:PASS",
+    "join_views:PASS",
+    "join_slices:PASS",
+    "cancel_transposes:PASS",
+    "fold_sizes:PASS",
+    "declarations:ANNOTATE",
 )
 PASSES: tuple[Pass, ...] = tuple(resolve_name(f"dbb_onnx.passes.{name}") for name in _ORDER)
 

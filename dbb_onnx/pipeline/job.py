@@ -21,9 +21,11 @@ from dbb_onnx.files import protos
 from dbb_onnx.files.reading import ModelOrPath, open_model
 from dbb_onnx.files.storage import is_external
 from dbb_onnx.files.writing import save, serialized_size
+from dbb_onnx.graph.annotation import annotate
 from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.declarations import ANNOTATE
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.report.record import Comparison, Report, Verification
 
@@ -80,10 +82,20 @@ class Job:
             recorder.report.before.file_bytes = self.storage.size or serialized_size(self.original)
         return graph
 
+    def written_out(self, graph: Graph) -> ModelProto:
+        model = graph.to_model()
+        if ANNOTATE in self.rewriting.passes:
+            annotate(
+                graph,
+                model.graph,
+                lambda: (self.storage.size or serialized_size(self.original), serialized_size(model)),
+            )
+        return model
+
     def rewrite_and_verify(self, settings: Settings | None, explain: bool) -> Result:
         recorder, verification = Recorder(explain), Verification()
         graph = self.rewrite(recorder, RegionCheck(settings, verification) if settings else None)
-        result = Result(graph.to_model(), recorder.report)
+        result = Result(self.written_out(graph), recorder.report)
         if settings:
             verification.comparisons, result.report.verification = self.compare(result, settings), verification
             if failure := verification.failure(settings.strict):

@@ -30,14 +30,18 @@ class Effect:
         self.freed_bytes = sum(_stored_bytes(graph, tensor) for tensor in unread)
         new = (tensor for tensor in read if tensor.name not in graph.tensors)
         self.bytes = sum(_stored_bytes(graph, tensor) for tensor in new) - self.freed_bytes
+        self.bytes += sum(node.proto.ByteSize() for node in self.added if node.op == "Constant")
+        if any(node.op == "If" for node in self.removed):  # its branch's weights move, and the other's go
+            self.bytes = min(self.bytes, 0)
 
     def _change(self, count: Callable[[Node], int]) -> int:
         return sum(map(count, self.added)) - sum(map(count, self.removed))
 
     @property
     def is_progress(self) -> bool:
-        """Fewer operations on the data. Failing that, less work; then fewer other nodes; then fewer bytes."""
-        return (self._change(_operations) or self._change(_work) or self._change(_helpers) or self.bytes) < 0
+        """Fewer operations on data; else less work; then fewer nodes, or links among sizes; then bytes."""
+        nodes = len(self.added) - len(self.removed)
+        return (self._change(_operations) or self._change(_work) or nodes or self._change(_computed) or self.bytes) < 0
 
     @property
     def grows_for_nothing(self) -> bool:
@@ -129,9 +133,9 @@ def _work(node: Node) -> int:
     return round(cost.sweep(moved // 2))
 
 
-def _helpers(node: Node) -> int:
-    """The node, and each operand that is computed though it is no data."""
-    return 1 + sum(tensor.producer is not None and not tensor.is_data for tensor in node.inputs)
+def _computed(node: Node) -> int:
+    """The operands that are computed though they are no data."""
+    return sum(tensor.producer is not None and not tensor.is_data for tensor in node.inputs)
 
 
 def _stored_bytes(graph: Graph, tensor: Tensor) -> int:

@@ -1,0 +1,52 @@
+"""Write the shapes that we know as `value_info`, so that viewers show them."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from onnx import GraphProto, ValueInfoProto, helper
+
+from dbb_onnx.algebra.size import Dim
+from dbb_onnx.graph.facts import Fact
+from dbb_onnx.graph.view import Graph
+
+FREE_BYTES, FREE_SHARE = 4096, 0.004
+
+
+def annotate(graph: Graph, target: GraphProto, sizes: Callable[[], tuple[int, int]]) -> None:
+    """`sizes` gives the input's bytes and the output's so far. Shapes are left out if they would bloat the file."""
+    if graph.context.inference.has_disputes:  # a runtime would hold ONNX's own inference against them
+        return
+    names, declared = _names_of_sizes(graph), {value.name: value for value in target.value_info}
+    outputs, new = {value.name for value in target.output}, []
+    for name in (name for node in target.node for name in node.output if name and name not in outputs):
+        fact = graph.tensors[name].fact
+        if name in declared:
+            _correct(declared[name], fact)
+        elif fact.dtype and fact.shape is not None:
+            dims = [dim if isinstance(dim, int) else names.get(dim) for dim in fact.shape]
+            new.append(helper.make_tensor_value_info(name, fact.dtype, dims))
+    if (added := sum(value.ByteSize() + 3 for value in new)) > FREE_BYTES:
+        before, after = sizes()
+        if added > max(before - after, FREE_SHARE * after):
+            return
+    target.value_info.extend(new)
+
+
+def _names_of_sizes(graph: Graph) -> dict[Dim, str]:
+    """Runtimes share memory between tensors whose sizes have one name, so a name used twice is not passed on."""
+    named = [
+        (size, dim.dim_param)
+        for value in graph.proto.input
+        if value.name in graph.tensors
+        for size, dim in zip(graph.tensors[value.name].fact.shape or (), value.type.tensor_type.shape.dim, strict=False)
+    ]
+    uses = Counter(name for _, name in named)
+    return {size: name for size, name in named if name and uses[name] == 1}
+
+
+def _correct(value: ValueInfoProto, fact: Fact) -> None:
+    dims = value.type.tensor_type.shape.dim
+    if len(dims) == len(fact.shape or ()):
+        for dim, size in zip(dims, fact.shape or (), strict=True):
+            if isinstance(size, int):
+                dim.dim_value = size
