@@ -12,10 +12,14 @@ import onnx
 import pytest
 import torch
 from helpers import BLOCK, ROOT, SAMPLE, command, parse, weights
+from rich.console import Console
 from selenium import webdriver
 
 from dbb_onnx import inspect, optimize
 from dbb_onnx.nn import export
+from dbb_onnx.report import wording
+from dbb_onnx.report.record import Counts, Report
+from dbb_onnx.report.terminal import print_summary
 from models import networks
 
 HOSTILE = "<script>document.title='owned'</script>\"'><img src=x>[bold]\x1b[2J"
@@ -39,19 +43,19 @@ REASONS = {
     "intermediate_is_an_output": "is an output",
     "intermediate_read_inside_subgraph": "If",
     "narrow_bottleneck_is_cheaper": "slower",
-    "negative_pads": "cropped",
+    "negative_pads": "or crop",
     "overridable_initializer": "keep_initializers_as_inputs",
     "pad_before_auto_pad": "automatically padded",
-    "pad_before_max_pool": "maximum",
+    "pad_before_max_pool": "pick a padded value",
     "pad_is_not_zeros": "reflect",
     "pool_counts_padding_after_a_bias": "with zeros",
     "quantized_activation": "before you quantize",
     "quantized_weight": "quantized",
     "relu_inside_one_branch": "Relu",
     "same_upper_offset_depends_on_size": "SAME",
-    "slice_bound_bites_only_when_large": "fixed distance",
+    "slice_bound_bites_only_when_large": "depends on the input size",
     "tile_must_not_be_baked": "larger",
-    "two_padded_3x3s": "filtered",
+    "two_padded_3x3s": "result of a Conv",
     "windows_with_different_centres": "slower",
     "zero_ring_after_bias": "pad the input of the 1x1",
 }
@@ -69,12 +73,63 @@ def test_a_near_miss_gets_its_reason(name):
 def test_inspect_groups_repeats_and_checks(tmp_path):
     grouped, every = (command("inspect", SAMPLE, *flags) for flags in ([], ["-v"]))
     assert "and 1 more: 4 branches -> Conv 3x3" in grouped.output
-    assert "transforms I, II, III, V, VI" in grouped.output
+    assert "branches added (transform II), layers in a row composed (transform III)" in grouped.output
     assert every.output.count("4 branches") == 4 > grouped.output.count("4 branches")
     assert command("inspect", SAMPLE, "--check").exit_code == 1
     optimize(SAMPLE, tmp_path / "out.onnx")
     assert (result := command("inspect", tmp_path / "out.onnx", "--check", "--quiet")).exit_code == 0
     assert result.output == ""
+
+
+def small(body):
+    header = '<ir_version: 8, opset_import: ["" : 17]> g (float[1,4,8,8] x) => (float[1,?,8,8] y)'
+    return parse(f"{header} {{ {body} }}")
+
+
+def test_joining_concats_is_no_block():
+    report = inspect(small("a = Relu(x) b = Tanh(x) c = Concat<axis=1>(a, b) y = Concat<axis=1>(c, x)"))
+    assert (report.blocks, report.after.nodes) == (0, 3)
+    assert "block" not in wording.headline(report)
+
+
+def test_clean_ups_and_operator_counts_are_in_every_view(tmp_path):
+    onnx.save(small("a = Identity(x) b = Relu(a) c = Identity(b) y = Tanh(c)"), path := tmp_path / "in.onnx")
+    flags = ["--json", tmp_path / "r.json", "--html", tmp_path / "r.html"]
+    text = command("optimize", path, tmp_path / "out.onnx", *flags).output
+    page, data = (tmp_path / "r.html").read_text(), json.loads((tmp_path / "r.json").read_text())
+    for view in (text, page):
+        assert "Cleaned up the graph, from 4 nodes to 2." in view
+        assert "nodes that do nothing removed (2)" in view
+    assert ["Identity", "2", "0"] in [line.split() for line in text.splitlines()]
+    assert "<th>Identity</th><td>2</td><td>0</td>" in page
+    assert data["before"]["operator_counts"] == {"Identity": 2, "Relu": 1, "Tanh": 1}
+    assert data["after"]["operators"] == list(data["after"]["operator_counts"]) == ["Relu", "Tanh"]
+    assert "Nothing is left" in command("inspect", tmp_path / "out.onnx").output
+
+
+def test_operators_and_conversions_stay_text(capsys):
+    report = Report(before=Counts(operator_counts={"[bold]<b>\x1b": 1}), conversions=["Kept '[red]<i>' as it was."])
+    print_summary(Console(), report)
+    text, page = capsys.readouterr().out, report.to_html()
+    assert "[bold]<b>\\x1b" in text
+    assert report.conversions[0] in text
+    assert "[bold]&lt;b&gt;" in page
+    assert "[red]&lt;i&gt;" in page
+
+
+def test_a_block_from_torch_export_is_named_by_its_module():
+    model = parse(BLOCK)
+    for index, node in enumerate(model.graph.node):
+        scopes = ["", "stage", "stage.0", f"stage.0.branches.{index}", "conv2d"]
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(scopes))
+    (change,) = inspect(model).changes
+    assert (change.name, change.added) == ("stage.0", ("stage.0/MergedConv",))
+
+
+def test_an_ordinary_residual_block_is_no_near_miss():
+    model = parse(BLOCK.replace("y = Add(a, b)", "r = Relu(a) c = Conv(r, w_c) y = Add(c, b)"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((6, 6, 1, 1), np.float32), "w_c"))
+    assert inspect(model).near_misses == []
 
 
 def test_shares_and_magnitudes_are_those_of_the_weights():

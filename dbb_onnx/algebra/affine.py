@@ -24,9 +24,11 @@ class Affine(NamedTuple):
         parts = [part for part in (scale, shift) if part is not None]
         axes = {axis - part.ndim for part in parts for axis, size in enumerate(part.shape) if size != 1}
         if len(axes) > 1:
-            raise Refusal("the constant varies along more than one axis")
+            raise Refusal(
+                "its constant varies along more than one axis, and a layer has one scale and bias for each channel"
+            )
         if not all(np.isfinite(part).all() for part in parts):
-            raise Refusal("its scale or shift is not finite")
+            raise Refusal("its scale or shift is not finite, and would spread NaN through merged weights")
         scale, shift = (None if part is None else part.ravel() for part in (scale, shift))
         return Affine(scale, shift, min(axes, default=None))
 

@@ -36,8 +36,10 @@ class BorderRefusal(Refusal):
     """A tensor is padded with something other than its bias."""
 
     def __init__(self, with_zeros: bool) -> None:
-        what = "a biased tensor with zeros" if with_zeros else "a tensor with a value that is not its bias"
-        super().__init__(f"it pads {what}, so one Conv would be wrong along the border")
+        what = "zeros" if with_zeros else "another value"
+        super().__init__(
+            f"it pads with {what} after a bias or shift, so merging the two would change the border pixels"
+        )
         self.with_zeros = with_zeros
 
 
@@ -70,7 +72,7 @@ class Form:
         rank = len(self.layout)
         shape = (1,) * (rank - constant.ndim) + constant.shape
         if constant.ndim > rank or constant.size != shape[self.layout[1]] or constant.size not in (1, self.channels):
-            raise Refusal("the constant varies along another axis than the channels")
+            raise Refusal("its constant varies along another axis than the channels, so no weight or bias can hold it")
         return np.broadcast_to(kernel.widened(constant).ravel(), self.channels)
 
     def scaled(self, factors: Array) -> "Form":
@@ -88,7 +90,7 @@ class Form:
     def through(self, outer: Filter, fill: Array | float = 0.0) -> "Form":
         """Transforms III and V: a convolution of this tensor, which is padded with `fill`."""
         if len(outer.wiring.reads) != self.channels:
-            raise Refusal("the weight does not fit the number of channels")
+            raise Refusal("its weight does not fit the number of channels of its input")
         if outer.kind > Kind.SCALE and len({term.source.tensor for term in self.terms}) > 1:
             raise Refusal("")  # it would become several Convs, which is no near miss
         terms = [Term(term.source, both) for term in self.terms if (both := outer.after(term.filter))]
@@ -124,7 +126,7 @@ class Form:
         if windows.is_pointwise(window):
             return
         if self.ragged:
-            raise Refusal("the operands of the sum may be broadcast")
+            raise Refusal("the branches of a sum may differ in size and be broadcast, which one Conv cannot do")
         overhangs = [axis.overhangs(length) for axis, length in zip(window, self.lengths, strict=True)]
         if not any(map(any, overhangs)):
             return
@@ -133,7 +135,7 @@ class Form:
                 spills_before, spills_after = axis.spills(length)
                 if (before and spills_before) or (after and spills_after):
                     raise Refusal(
-                        "it pads a cropped or filtered tensor, so one Conv would see pixels in place of the padding"
+                        "it pads the result of a Conv, pool or crop, so merging the two would change the border pixels"
                     )
         if (self.biased or np.any(fill)) and not self.bias.get().equals(fill, self.epsilon):
             raise BorderRefusal(with_zeros=not np.any(fill))
@@ -150,12 +152,12 @@ class Form:
         if not is_mixed:
             largest = max(largest, bias.largest_after(outer.weight.get(), outer.wiring.groups))
         if largest > kernel.largest_shift(min(self.epsilon, kernel.epsilon(np.float32)) if is_mixed else self.epsilon):
-            raise Refusal("the data is shifted far before it, and folding that shift would round away its digits")
+            raise Refusal("a large shift comes before it, and folding that in would lose precision")
 
     def plus(self, other: "Form") -> "Form":
         """Transforms II and VI."""
         if self.channels != other.channels:
-            raise Refusal("one operand is broadcast along the channels")
+            raise Refusal("its operands have different numbers of channels, so they cannot be added as kernels")
         return replace(
             self._meeting(other),
             bias=Lazy(Bias.plus, self.bias, other.bias, keep=True),
@@ -167,7 +169,7 @@ class Form:
     def concat(self, other: "Form") -> "Form":
         """Transform IV: the channels of `other` after these."""
         if self.ragged or other.ragged:
-            raise Refusal("the operands of the sum may be broadcast")
+            raise Refusal("the branches of a sum may differ in size and be broadcast, which one Conv cannot do")
         return replace(
             self._meeting(other, Move.THROUGH_CONCAT),
             bias=Lazy(Bias.joined, self.bias, other.bias, keep=True),
@@ -190,7 +192,7 @@ class Form:
 
     def sliced(self, channels: range) -> "Form":
         if not channels:
-            raise Refusal("the slice is empty")
+            raise Refusal("its result is empty, so there is nothing to merge")
         terms = tuple(
             Term(source, part.writing(kept).moved(-channels.start))
             for source, part in self.terms
@@ -208,7 +210,7 @@ class Form:
         """The same tensor, with its bias written as a Conv of ones. Zeros can then pad it."""
         source, part = self.terms[0]
         if not windows.is_pointwise(part.window) or source.ones:
-            raise Refusal("the bias does not have the extent of a source")
+            raise Refusal("its bias varies by position, and the size that it would need is not known")
         weight = Lazy(lambda bias: bias.value.reshape(-1, 1, *(1,) * len(part.window)), self.bias)
         ones = source._replace(batch=1, channels=1, ones=True)
         term = Term(ones, Filter(Kind.CONV, Wiring(range(1), range(self.channels)), part.window, weight))

@@ -142,4 +142,4 @@ def check_weights(form: Form, dtype: DTypeLike) -> None:
     for (_, part), weight in zip(form.terms, weights, strict=True):
         kernel.rounded(weight, dtype)
         if form.drops_channels and not kernel.response(np.abs(weight), part.wiring.groups).any(1).all():
-            raise Refusal("one Conv would read channels that are dropped, and they may hold NaN")
+            raise Refusal("a merged Conv would read channels that the model drops, and any NaN in them would spread")

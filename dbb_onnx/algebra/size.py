@@ -54,11 +54,11 @@ class Size:
             return self + -other
         (base, shift), (other_base, other_shift) = self.split(), other.split()
         if base != other_base:
-            raise Refusal("the difference of unrelated sizes may be negative")
+            raise Refusal("it depends on the difference of two symbolic sizes, which may be negative")
         return shift - other_shift
 
     def __rsub__(self, other: int) -> "Dim":
-        raise Refusal("a number less a size may be negative")
+        raise Refusal("it subtracts a symbolic size from a number, and the result may be negative")
 
     def __floordiv__(self, other: int) -> "Dim":
         exact = quotient([self], [other]) if self.symbol.product else None

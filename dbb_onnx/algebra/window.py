@@ -133,10 +133,10 @@ def compose(outer: Window, inner: Window) -> Window:
             b._replace(start=b.start - a.start, extra=b.extra + a.extra) for a, b in zip(outer, inner, strict=True)
         )
         if _is_lopsided(cropped) and not _is_lopsided(inner):
-            raise Refusal("it would give the ConvTranspose uneven pads, with which onnxruntime takes it off the GPU")
+            raise Refusal("merging would give the ConvTranspose uneven pads, which onnxruntime cannot run on the GPU")
         return cropped
     if any(axis.mode != "forward" for axis in outer + inner):
-        raise Refusal("a transposed or automatically padded window only combines with a 1x1")
+        raise Refusal("a ConvTranspose or an automatically padded (auto_pad) layer merges only with a 1x1 Conv")
     return tuple(map(_compose_axis, outer, inner))
 
 

@@ -1,5 +1,7 @@
 """Count what a graph holds."""
 
+from collections import Counter
+
 from dbb_onnx.algebra.size import guess, volume
 from dbb_onnx.explain.captions import kernel_size
 from dbb_onnx.graph.constants import is_random
@@ -17,6 +19,8 @@ def count(graph: Graph, counts: Counts | None = None) -> Counts:
         counts.fixed_outputs = {value.name for value in graph.proto.output if not graph.tensors[value.name].is_data}
     counts.nodes += len(graph.nodes)
     counts.operators.update(node.op for node in graph.nodes)
+    by_operator = Counter(counts.operator_counts) + Counter(str(node.op) for node in graph.nodes)
+    counts.operator_counts = dict(sorted(by_operator.items()))
     counts.random.update(node.op for node in graph.nodes if is_random(node))
     stored = [tensor for tensor in graph.tensors.values() if tensor.stored is not None]
     for fact in {tensor.fact for tensor in graph.tensors.values() if tensor.stored is None}:

@@ -1,9 +1,9 @@
 """Why what is left of a graph was left. Worked out after a round that changed nothing."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, takewhile
 
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.form import BorderRefusal, Form, Move
@@ -17,20 +17,28 @@ from dbb_onnx.linear.planner import Planner
 from dbb_onnx.passes.conv_bn import AFFINE_OPS
 from dbb_onnx.report.record import NearMiss
 
-BORDER_REMEDY = "pad the input of the 1x1 instead, or use --with border-term"
+BORDER_REMEDY = "in the network, pad the input of the 1x1 instead, or use --with border-term"
 LONGEST_BRANCH = 8
 Found = Iterator[tuple[Node | None, NearMiss]]
 
 
-def near_misses(graph: Graph, planner: Planner | None, refusals: Mapping[Node, Refusal]) -> list[NearMiss]:
-    """In the graph's order, one for a node at most."""
+def near_misses(
+    graph: Graph, planner: Planner | None, refusals: Mapping[Node, Refusal], added: Container[str]
+) -> list[NearMiss]:
+    """In the graph's order, one for a node at most. `added` names the nodes that rewrites made."""
     found: dict[Node | None, NearMiss] = {}
     misses = list(_told(graph, refusals))
     if planner:
-        misses = [*_refused(planner), *misses, *_shared(planner), *_weighed(planner), *_not_linear(graph, planner)]
+        misses = [
+            *_refused(planner),
+            *misses,
+            *_shared(planner),
+            *_weighed(planner),
+            *_not_linear(graph, planner, added),
+        ]
     for node, miss in misses:
         found.setdefault(node, miss)
-    return [replace(found[node], node=node.label) for node in graph.nodes if node in found]
+    return [replace(found[node], node=node.label, op=str(node.op)) for node in graph.nodes if node in found]
 
 
 def _miss(reason: str, remedy: str = "", detail: str = "") -> NearMiss:
@@ -52,6 +60,7 @@ def _what_if(
 
 
 def _is_by_a_filter(node: Node) -> bool:
+    """By a layer that has weights to fold into, which the products in attention have not."""
     near = [
         node,
         *(tensor.producer for tensor in node.inputs),
@@ -59,7 +68,18 @@ def _is_by_a_filter(node: Node) -> bool:
     ]
     near += [tensor.producer for other in near if other and other.op in AFFINE_OPS for tensor in other.inputs]
     near += [reader for tensor in node.inputs if tensor.is_data for reader in tensor.readers[:LONGEST_BRANCH]]
-    return any(other and other.op in FILTER_OPS for other in near)
+    return any(other and _has_weights(other) for other in near)
+
+
+def _has_weights(node: Node) -> bool:
+    return node.op in FILTER_OPS and (node.op.startswith("Conv") or not all(t.is_data for t in node.inputs[:2]))
+
+
+def _is_routine(node: Node) -> bool:
+    """The centring in a LayerNorm, and a Slice at computed positions: nobody expects these to merge."""
+    if node.op == "Slice":
+        return any(tensor.name and not tensor.fact.constant for tensor in node.inputs[1:])
+    return node.op == "Sub" and any(tensor.producer and tensor.producer.op == "ReduceMean" for tensor in node.inputs)
 
 
 def _refused(planner: Planner) -> Found:
@@ -69,7 +89,7 @@ def _refused(planner: Planner) -> Found:
     merges = _what_if(planner, planner.linear.pinned, lambda form: replace(form, biased=0)).values() if borders else ()
     mendable = borders & {node for option, nodes in merges if Move.COMPOSE in option.form.moves for node in nodes}
     for node, why in refusals.items():
-        if why.reason and (why.remedy or _is_by_a_filter(node)):
+        if why.reason and (why.remedy or (_is_by_a_filter(node) and not _is_routine(node))):
             yield node, _miss(why.reason, BORDER_REMEDY if node in mendable else why.remedy)
 
 
@@ -84,11 +104,14 @@ def _shared(planner: Planner) -> Found:
         for tensor in (tensor for node in nodes for tensor in node.outputs if tensor in shared and tensor is not root):
             other = next((reader for reader in tensor.readers if reader.outputs[0] not in linear), None)
             if tensor.protected or other is None:
-                yield tensor.producer, _miss("its result is an output, or is kept by name, so it has to stay")
-            else:
                 yield (
                     tensor.producer,
-                    _miss("something else reads its result too, so it has to stay", detail=f"{other.op} does"),
+                    _miss("its result is an output, or is kept by name, and merging would remove that tensor"),
+                )
+            elif sum(each.is_data for each in linear[tensor].inputs) < 2:  # a residual sum is meant to be read twice
+                yield (
+                    tensor.producer,
+                    _miss("another node needs its result, which merging would remove", detail=f"read by {other.op}"),
                 )
 
 
@@ -101,7 +124,7 @@ def _weighed(planner: Planner) -> Found:
             if len(option.parts) == 1 and planner.linear.ops[tensor].is_filter and Move.COMPOSE in option.form.moves:
                 apart = planner.ledger.recipes[tensor].price.cost + sum(map(cost.term, option.parts[0].form.terms))
                 if (times := sum(map(cost.term, terms)) / apart) > 1:
-                    yield tensor.producer, _dearer("it with the one before it", times)
+                    yield tensor.producer, _dearer("it with the layer before it", times)
             for a, b in combinations(terms if len(option.parts) > 1 else (), 2):
                 key = (a.source, a.filter[:3], b.filter[:3])
                 if a.source == b.source and max(a.filter.kind, b.filter.kind) > Kind.SCALE and key not in seen:
@@ -120,16 +143,16 @@ def _apart(a: Term, b: Term) -> NearMiss:
         return _dearer("its branches", times)
     pairs = list(zip(a.filter.window, b.filter.window, strict=True))
     if any(p.stride != q.stride for p, q in pairs):
-        return _miss("its branches have different strides")
+        return _miss("its branches have different strides, and one Conv has only one")
     if any(axis.mode.startswith("SAME") for pair in pairs for axis in pair):
         return _miss(
-            "under SAME padding, how its branches line up depends on the size",
-            "export with explicit pads or a fixed size",
+            "with SAME padding, how its branches line up depends on the input size",
+            "export with explicit pads, or use --fix-shape",
         )
-    return _miss("its branches are windows of different kinds or sizes")
+    return _miss("the kernels of its branches cannot be laid over one another as one kernel")
 
 
-def _not_linear(graph: Graph, planner: Planner) -> Found:
+def _not_linear(graph: Graph, planner: Planner, added: Container[str]) -> Found:
     linear = planner.linear
     for node in graph.nodes:
         readers = [reader for tensor in node.outputs for reader in tensor.readers]
@@ -137,32 +160,36 @@ def _not_linear(graph: Graph, planner: Planner) -> Found:
             if any(reader.op in FILTER_OPS for reader in readers):
                 yield (
                     node,
-                    _miss(
-                        "it is part of an activation or LayerNorm that runtimes fuse, and folding it would hide that"
-                    ),
+                    _miss("it is kept on purpose, as part of an activation or LayerNorm that runtimes fuse"),
                 )
         elif node.op in AFFINE_OPS and (default := next((t for t in node.inputs if t.is_overridable), None)):
             refusal = default.not_constant()
             yield node, _miss(refusal.reason, refusal.remedy)
         elif node.op == "QuantizeLinear" and node.inputs[0] in linear.ops:
-            yield node, _miss("it rounds the tensor, which is not linear", "merge before you quantize")
+            yield node, _miss("it rounds the tensor, and nothing merges across rounding", "merge before you quantize")
         elif node.op == "Pad" and any(reader.op == "MaxPool" for reader in readers):
-            yield node, _miss("its values can win the maximum after it, which a MaxPool's own padding never does")
+            yield node, _miss("the MaxPool after it can pick a padded value, which its own pads never allow")
     for tensor, options in planner.options.items():
+        is_partly_merged = tensor.producer and tensor.producer.label in added
         for option in (option for option in options if len(option.parts) > 1):
             filtered = {term.source.tensor for term in option.form.terms if term.filter.kind > Kind.SCALE}
             for source in (source for source in option.sources if source not in linear.ops and source.producer):
                 if (
-                    source.producer not in linear.refusals
-                    and source.producer
+                    source.producer
+                    and source.producer not in linear.refusals
                     and not filtered.isdisjoint(_ancestors(source))
+                    and (is_partly_merged or not _is_between_layers(source, filtered))
                 ):
                     yield (
                         tensor.producer,
-                        _miss(
-                            f"one of its branches passes through {source.producer.op}, which no kernel can stand for"
-                        ),
+                        _miss(f"one of its branches passes through {source.producer.op}, which no Conv can absorb"),
                     )
+
+
+def _is_between_layers(source: Tensor, filtered: Container[object]) -> bool:
+    """As the activation in an ordinary residual block is."""
+    before = takewhile(lambda tensor: tensor not in filtered, _ancestors(source))
+    return source in filtered and any(tensor.producer and tensor.producer.op in FILTER_OPS for tensor in before)
 
 
 def _ancestors(tensor: Tensor) -> list[Tensor]:

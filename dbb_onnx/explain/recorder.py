@@ -25,6 +25,8 @@ TRANSFORMS = {
     "average-pool": "V",
     "multi-scale": "VI",
 }
+KERNEL_OPS = FILTER_OPS | {"AveragePool", "GlobalAveragePool"}
+SUMS = ("Add", "Sub", "Sum", "Mean")
 
 
 class Recorder:
@@ -59,7 +61,7 @@ class Recorder:
         change = Change(
             name=rewrite.name or rewrite.tensor.name,
             tensor=rewrite.tensor.name,
-            is_block=any(number(rewrite.replaced) > number(rewrite.nodes) for number in (_joins, _filters)),
+            is_block=_is_block(rewrite.replaced, rewrite.nodes),
             passes=tuple(sorted(rewrite.passes)),
             transforms=tuple(numeral for name, numeral in TRANSFORMS.items() if name in rewrite.passes),
             before=tuple(map(caption, rewrite.replaced)),
@@ -71,7 +73,7 @@ class Recorder:
         self.report.changes.append(change)
 
     def settled(self, graph: Graph, planner: Planner | None, refusals: Mapping[Node, Refusal]) -> None:
-        self._misses[graph.place] = near_misses(graph, planner, refusals)
+        self._misses[graph.place] = near_misses(graph, planner, refusals, self._added)
         for node in graph.removed:  # what only a subgraph had needed
             if node.label not in self._added:
                 self.report.replacements.setdefault(node.label, ())
@@ -82,13 +84,20 @@ class Recorder:
         self.report.replacements = chained(self.report.replacements)
 
 
-def _joins(nodes: Sequence[Node]) -> int:
-    joins = [node for node in nodes if node.op in ("Add", "Sub", "Sum", "Mean", "Concat")]
-    return sum(max(0, sum(tensor.is_data for tensor in node.inputs) - 1) for node in joins)
+def _is_block(old: Sequence[Node], new: Sequence[Node]) -> bool:
+    if _kernels(old) > _kernels(new) or _joins(old, SUMS) > _joins(new, SUMS):
+        return True
+    # A Concat that only puts slices or other Concats together joins no branches.
+    has_branch = _kernels(old) > 0 and not any(node.op in ("Slice", "Split", "Gather") for node in old)
+    return has_branch and _joins(old, ["Concat"]) > _joins(new, ["Concat"])
 
 
-def _filters(nodes: Sequence[Node]) -> int:
-    return sum(node.op in FILTER_OPS for node in nodes)
+def _joins(nodes: Sequence[Node], ops: Sequence[str]) -> int:
+    return sum(max(0, sum(tensor.is_data for tensor in node.inputs) - 1) for node in nodes if node.op in ops)
+
+
+def _kernels(nodes: Sequence[Node]) -> int:
+    return sum(node.op in KERNEL_OPS for node in nodes)
 
 
 def chained(replacements: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """Collects the nodes and constants of a rewrite under fresh, readable names."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
@@ -100,13 +101,28 @@ class Builder:
 
 
 def _module(nodes: Sequence[Node]) -> str:
-    """The module that the nodes came from: some exporters put it in node names, others in weight names."""
+    """The module that the nodes came from: exporters put it in node names, in metadata or in weight names."""
     filters = [node for node in nodes if node.op in FILTER_OPS]
-    for separator, names in (
-        ("/", [node.name for node in filters or nodes]),
-        (".", [node.inputs[1].name for node in filters]),
-    ):
-        levels = zip(*(name.split(separator)[:-1] for name in names), strict=False)
-        if module := separator.join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)):
-            return module
-    return ""
+    by_weights = _shared_path(".", [node.inputs[1].name for node in filters])
+    if module := _shared_path("/", [node.name for node in filters or nodes]):
+        return module
+    if by_weights and len(filters) == 1:  # torch.export files a Conv under the BatchNorm that it folded into it
+        return by_weights
+    scopes = [found for node in filters or nodes if (found := _scopes(node))]
+    first = scopes[0] if scopes else []
+    shared = [scope for scope in first if all(f"{other[-1]}.".startswith(f"{scope}.") for other in scopes)]
+    return shared[-1] if shared else by_weights or "".join(first[-1:])
+
+
+def _shared_path(separator: str, names: Sequence[str]) -> str:
+    levels = zip(*(name.split(separator)[:-1] for name in names), strict=False)
+    return separator.join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def _scopes(node: Node) -> list[str]:
+    """The modules round a node, outermost first. torch.export writes "['', 'stem', 'stem.conv', 'conv2d']"."""
+    for entry in node.proto.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes" and isinstance(entry.value, str):
+            return [scope for scope in re.findall(r"'([^']*)'", entry.value)[:-1] if scope]
+    module, is_ours, _ = node.name.rpartition("/Merged")
+    return [module] if is_ours and "." in module and "/" not in module else []

@@ -23,7 +23,7 @@ def emit(form: Form, build: Builder) -> str:
     """Returns the name of the result."""
     root = lower(form)
     if root is None:
-        raise Refusal("no Conv can stand for it")
+        raise Refusal("the merged result could not be written as a Conv")
     return _Emitter(form, root, build).step(root)
 
 
@@ -113,7 +113,7 @@ class _Emitter:
         if is_static(source.lengths) and window[0].mode == "forward":
             return self._border_from_table(term, weight)
         if build.opset < 8:
-            raise Refusal("a border term at a symbolic size needs opset 8")
+            raise Refusal("a border term at a symbolic size needs opset 8", "use --opset 8 or --fix-shape")
         sizes = build.node("Gather", build.node("Shape", _tensor(term).name), build.indices("axes", source.layout[2:]))
         ones = build.node("Expand", build.weight("one", np.ones((1,) * len(source.layout))), sizes)
         return self._conv(ones, term, weight, None)

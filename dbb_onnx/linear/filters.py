@@ -20,7 +20,7 @@ from dbb_onnx.linear.op import LinearOp, Rule, source_form
 def conv(node: Node, output: Tensor) -> LinearOp | None:
     weight, shape = _weight(node.inputs[1])
     if not len(shape) == len(node.inputs[0].fact.dims) == len(output.fact.dims) > 2:
-        raise Refusal("its weight does not fit its input")
+        raise Refusal("its weight's shape does not fit its input's")
     rows, columns = shape[:2]
     groups = node.attributes.get("group", 1)
     try:
@@ -28,7 +28,7 @@ def conv(node: Node, output: Tensor) -> LinearOp | None:
     except Refusal:
         window = verbatim_window(node)
     if groups < 1 or rows % groups:
-        raise Refusal("its groups do not divide its weight")
+        raise Refusal("its number of groups does not divide its channels")
     reads, writes = columns * groups, rows
     if node.op == "ConvTranspose":
         weight, reads, writes = Lazy(kernel.swap_sides, weight, groups), writes, reads
@@ -38,7 +38,7 @@ def conv(node: Node, output: Tensor) -> LinearOp | None:
     if given := node.operand(2):
         bias, shape = _weight(given)
         if shape != (writes,):
-            raise Refusal("its bias does not fit its weight")
+            raise Refusal("its bias does not have one value for each output channel")
 
     def apply(form: Form) -> Form:
         return form.through(part).shifted(bias) if bias else form.through(part)

@@ -66,7 +66,7 @@ class LinearGraph:
                 self.passes[tensor] = frozenset([name] if name else ())
                 return op
             if op and all(0 < len(operand.fact.shape or ()) < len(tensor.fact.dims) for operand in op.inputs):
-                self.refuse(tensor, Refusal("its constant adds an axis to the tensor"))
+                self.refuse(tensor, Refusal("its constant adds an axis to the tensor, which a layer's bias cannot do"))
         return None
 
     def refuse(self, tensor: Tensor, refusal: Refusal) -> None:

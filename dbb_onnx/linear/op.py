@@ -40,8 +40,8 @@ Rule: TypeAlias = Callable[[Node, Tensor], LinearOp | None]
 def source_form(tensor: Tensor, layout: Layout) -> Form:
     """A tensor in terms of itself."""
     if len(layout) != len(tensor.fact.dims):
-        raise Refusal("it has another rank")
+        raise Refusal("its operands have different numbers of axes")
     batch, channels, *lengths = (tensor.fact.dims[axis] for axis in layout)
     if not isinstance(channels, int) or not channels:
-        raise Refusal("its number of channels is unknown")
+        raise Refusal("the number of channels of its input is not known before the model runs")
     return Form.of(Source(tensor, layout, batch, channels, tuple(lengths)), epsilon(tensor.fact.numpy_type))

@@ -17,12 +17,12 @@ from dbb_onnx.passes.base import Pass
 def average_pool(node: Node, output: Tensor) -> LinearOp | None:
     window, lengths = read_window(node, honour_ceil_mode=False), node.inputs[0].fact.dims[2:]
     if windows.outputs(window, lengths) != output.fact.dims[2:]:
-        raise Refusal("ceil_mode can add a last window that averages fewer pixels")
+        raise Refusal("ceil_mode can add a last window that averages fewer pixels, which no Conv can do")
     if any(axis.dilation > 1 for axis in window) and node.attributes.get("auto_pad", "").startswith("SAME"):
-        raise Refusal("runtimes differ on SAME padding with dilation")
+        raise Refusal("runtimes disagree on SAME padding with dilation", "export with explicit pads")
     padded = any(any(axis.overhangs(length)) for axis, length in zip(window, lengths, strict=True))
     if padded and not node.attributes.get("count_include_pad"):
-        raise Refusal("it averages fewer pixels along the border, which no kernel can do")
+        raise Refusal("with count_include_pad=0 it averages fewer pixels along the border, which no Conv can do")
     layout = channels_first(len(window) + 2)
     return LinearOp(node.operands, lambda form: form.through(_mean(form.channels, window)), layout, is_filter=True)
 

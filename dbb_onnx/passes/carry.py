@@ -89,5 +89,5 @@ def _movable(node: Node, graph: Graph) -> Affine | None:
     if not found[0].is_data or found[0].fact.shape != output.fact.dims:
         return None
     if any(reader.op == "MatMul" and all(tensor.is_data for tensor in reader.inputs) for reader in output.readers):
-        raise Refusal("it is the scale of an attention product, which runtimes fuse by themselves")
+        raise Refusal("it is kept on purpose, as the scale of an attention product that runtimes fuse")
     return found[1]

@@ -21,9 +21,11 @@ from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, keeps_co
 
 def across_average(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
     if affine.axis not in (None, 1 - len(given.fact.dims)) or (node.op in RESIZES and not is_spatial_resize(node)):
-        raise Refusal("it mixes values that have different scales")
+        raise Refusal(
+            "a pool, reduction or Resize on the way to the nearest layer mixes values that it scales differently"
+        )
     if affine.shift is not None and not keeps_constants(node):
-        raise Refusal("it averages zeros in, which a shift does not reach")
+        raise Refusal("a pool or Resize on the way to the nearest layer averages in zeros, which must not be shifted")
     return affine if "Max" in node.op else _in_range(node, affine, wanted)
 
 
@@ -37,26 +39,28 @@ def across_reduction(node: Node, affine: Affine, given: Tensor, wanted: Tensor) 
         return affine
     own = affine.axis + rank if given is node.inputs[0] else kept[affine.axis]
     if own in axes or not axes:
-        raise Refusal("it mixes values that have different scales")
+        raise Refusal(
+            "a pool, reduction or Resize on the way to the nearest layer mixes values that it scales differently"
+        )
     return affine._replace(axis=kept.index(own) - len(kept) if given is node.inputs[0] else own - rank)
 
 
 def across_maximum(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
     if len(node.outputs) > 1:
-        raise Refusal("it gives indices too")
+        raise Refusal("a MaxPool on the way to the nearest layer also gives indices, which folding could change")
     return across_average(node, _positive(affine), given, wanted)
 
 
 def across_mirror(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
     amounts = margins(len(given.fact.dims), *node.parameters(), **node.attributes)
     if node.attributes.get("mode", "constant") == "constant" or (affine.axis and any(amounts[affine.axis])):
-        raise Refusal("it pads with something other than each channel's own values")
+        raise Refusal("a Pad on the way to the nearest layer adds values that must not be scaled or shifted")
     return affine
 
 
 def across_relu(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
     if affine.shift is not None and affine.shift.any():
-        raise Refusal("a shift does not commute with it")
+        raise Refusal("it adds a shift, which cannot be moved across the activation between it and the nearest layer")
     return _positive(affine if node.op == "Relu" else _in_range(node, affine, wanted))
 
 
@@ -70,7 +74,9 @@ def _in_range(node: Node, affine: Affine, wanted: Tensor) -> Affine:
 
 def _positive(affine: Affine) -> Affine:
     if affine.scale is not None and affine.scale.min() <= 0:
-        raise Refusal("only a positive scale keeps the order of values")
+        raise Refusal(
+            "only a positive scale can be moved across the activation or maximum between it and the nearest layer"
+        )
     return affine
 
 

@@ -72,12 +72,12 @@ def _picking(data: Tensor, axis: int, order: Array, nodes: list[Node] | None = N
     def apply(form: Form) -> Form:
         channels, axes = form.channels, len(form.lengths)
         if axis % len(form.layout) != form.layout[1]:
-            raise Refusal("it picks along another axis than the channels")
+            raise Refusal("it picks along another axis than the channels, which reordering weights cannot do")
         if (
             not 0 < len(order) * channels <= limits.FOLDED_ELEMENTS
             or not -channels <= order.min() <= order.max() < channels
         ):
-            raise Refusal("it picks too many channels, or ones that do not exist")
+            raise Refusal("it picks too many channels to fold into weights, or ones that do not exist")
         wiring = Wiring(range(channels), range(len(order)))
         form = form.through(Filter(Kind.PICK, wiring, (POINT,) * axes, Lazy(matrix, channels, axes)))
         return replace(form, drops_channels=True) if len(set(order % channels)) < channels else form

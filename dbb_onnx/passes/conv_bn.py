@@ -28,7 +28,9 @@ def read_affine(node: Node) -> tuple[Tensor, Affine] | None:
         return None
     data, constant = (right, left) if left.fact.constant else (left, right)
     if sum(size != 1 for size in constant.fact.dims) > 1:  # told without reading what may be a large tensor
-        raise Refusal("the constant varies along more than one axis")
+        raise Refusal(
+            "its constant varies along more than one axis, and a layer has one scale and bias for each channel"
+        )
     value = widened(constant.value())
     match node.op:
         case "Add":
@@ -43,7 +45,7 @@ def _batch_norm(node: Node) -> Affine:
     if node.attributes.get("training_mode") or sum(bool(tensor.name) for tensor in node.outputs) > 1:
         raise Refusal("it normalises with the statistics of the batch", "export the model in eval mode")
     if not node.attributes.get("spatial", 1):
-        raise Refusal("it has statistics for each pixel")
+        raise Refusal("it has statistics for each pixel, and a Conv has one scale and bias for each channel")
     trailing = (1,) * (len(node.inputs[0].fact.dims) - 2)
     gamma, beta, mean, variance = (widened(tensor.value()).reshape(-1, *trailing) for tensor in node.operands[1:])
     scale = gamma / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))

@@ -14,7 +14,7 @@ def concat(node: Node, output: Tensor) -> LinearOp | None:
 
     def apply(left: Form, right: Form) -> Form:
         if axis != left.layout[1]:
-            raise Refusal("it joins along another axis than the channels")
+            raise Refusal("it joins along another axis than the channels, and kernels can be stacked only along those")
         return left.concat(right)
 
     return LinearOp(node.operands, apply)

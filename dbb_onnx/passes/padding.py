@@ -27,7 +27,7 @@ def surround(amounts: Sequence[tuple[int, int]], fill: Array) -> Callable[[Form]
     def apply(form: Form) -> Form:
         batch, channels, *sides = (amounts[axis] for axis in form.layout)
         if any(batch + channels):
-            raise Refusal("it pads the batch or the channels")
+            raise Refusal("it pads the batch or the channels, and a Conv pads only its spatial axes")
         return form.padded(tuple(Axis.padded(*side) for side in sides), form.per_channel(fill))
 
     return apply

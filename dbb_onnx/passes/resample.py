@@ -68,7 +68,9 @@ def pool_first(pool: Node, graph: Graph) -> Rewrite | None:
     ):
         return None
     if form.biased and not keeps_constants(pool):
-        raise Refusal("it averages zeros in, which the bias of the 1x1 before it does not reach")
+        raise Refusal(
+            "it averages in zero padding, so moving it before the 1x1 Conv and its bias would change the border"
+        )
     build = Builder(graph, pool.outputs[0], [conv, pool])
     build.repeat([conv], conv.inputs[0], build.repeat([pool], pool.inputs[0], conv.inputs[0].name))
     return build.finish()
@@ -83,7 +85,7 @@ def upsample_last(resize: Node, graph: Graph) -> Rewrite | None:
     ):
         return None
     if conv.outputs[0].fact.dtype == TensorProto.FLOAT16 and resize.attributes.get("mode", "nearest") != "nearest":
-        raise Refusal("the 1x1 after it could overflow float16 at the peaks that it smooths")
+        raise Refusal("moving the 1x1 Conv before it could overflow float16")
     build = Builder(graph, conv.outputs[0], [resize, conv])
     small = build.repeat([conv], conv.inputs[0], resize.inputs[0].name)
     build.repeat([resize], resize.inputs[0], small, with_channels(build, resize, form.channels))

@@ -41,7 +41,7 @@ def across_reshape(node: Node, affine: Affine, given: Tensor, wanted: Tensor) ->
         and size % volume((channels, *inner)) == 0
     ):
         return affine.flattened(volume(inner), size)
-    raise Refusal("the Reshape mixes channels")
+    raise Refusal("a Reshape between it and the nearest layer mixes the channels that it treats differently")
 
 
 def _same_volume(a: Shape, b: Shape) -> bool:

@@ -50,11 +50,11 @@ class Tracer:
                 if self._is_leaf(tensor):
                     leaves.append(tensor)
                 elif node is None or node.obstacle or node.op not in (MOVERS if tensor.is_data else HELPERS):
-                    raise Refusal("its positions are not a fixed distance from an edge")
+                    raise Refusal("it looks like hand-built padding, but its width could not be shown to be fixed")
                 else:
                     stack += [(tensor, True), *((operand, False) for operand in node.operands)]
         if max(volume(tensor.fact.shape or ()) for tensor in seen) > limits.TRACED_ELEMENTS:
-            raise Refusal("it is too large to trace")
+            raise Refusal("it looks like hand-built padding, but the tensor is too large to check that")
         self.sizes = {leaf: leaf.fact.sizes for leaf in leaves if leaf.fact.sizes is not None}
         constants = {leaf: leaf.fact.constant for leaf in leaves if leaf.fact.constant}
         self.constants = {
@@ -79,11 +79,11 @@ class Tracer:
         rings = [ring for ring in found if ring]
         if not rings:
             raise Refusal(
-                "it runs only at the size that it was exported at",
+                "it looks like hand-built padding, but runs only at the size that it was exported at",
                 "give the model's input size with --input-shape" if self.bases else "",
             )
         if any(ring.amounts != rings[0].amounts or not np.array_equal(ring.fill, rings[0].fill) for ring in rings):
-            raise Refusal("what it does depends on the size")
+            raise Refusal("it looks like hand-built padding, but what it adds depends on the input size")
         return rings[0]
 
     def _samples(self) -> Iterator[dict[Size, int]]:
@@ -94,7 +94,9 @@ class Tracer:
         bounds = self._bounds()
         reach = max(bounds, default=0)
         if reach > WIDEST_REACH:
-            raise Refusal("a bound lies too far from the edge of a symbolic size")
+            raise Refusal(
+                "it looks like hand-built padding, but is too wide to check at every input size", "use --fix-shape"
+            )
         for size in range(1, 2 * reach + 2):
             yield {base: size - shift for base, shift in self.bases.items()}
         for large in self.bases:
@@ -108,12 +110,15 @@ class Tracer:
         decisive: dict[Tensor, None] = {}
         for node in reversed(self.nodes):
             if node.op == "Mul" and (node.outputs[0].fact.dtype not in REALS or node.outputs[0] in decisive):
-                raise Refusal("its positions are not a fixed distance from an edge")
+                raise Refusal("it looks like hand-built padding, but its width could not be shown to be fixed")
             if node.op == "Slice":
                 if not self._slices_only_fixed_axes(node):
                     decisive |= dict.fromkeys(node.operands[1:3] + node.operands[4:])
                     if node.attributes:
-                        raise Refusal("it slices a symbolic size in an opset too old to do so safely")
+                        raise Refusal(
+                            "before opset 10, a Slice of a symbolic size cannot be read as padding",
+                            "use --opset 13 or --fix-shape",
+                        )
                 if node.outputs[0] in decisive:
                     decisive[node.inputs[0]] = None
             elif node.op in COMPARISONS or node.op == "Range" or (node.outputs[0] in decisive and node.op != "Shape"):
@@ -139,7 +144,7 @@ class Tracer:
 
         shape = resolve(self.start.fact.dims)
         if not 0 < prod(shape) <= limits.TRACED_ELEMENTS:
-            raise Refusal("it is too large to trace")
+            raise Refusal("it looks like hand-built padding, but the tensor is too large to check that")
         markers = np.arange(MARKER, MARKER * (prod(shape) + 1), MARKER).reshape(shape)
         values = {self.start: markers, **self.constants}
         for leaf, dims in self.sizes.items():
@@ -154,7 +159,7 @@ class Tracer:
         except ValueError:
             return None
         except (*MISFITS, MemoryError) as error:
-            raise Refusal("its positions are not a fixed distance from an edge") from error
+            raise Refusal("it looks like hand-built padding, but its width could not be shown to be fixed") from error
         return _ring_round(markers, values[self.end])
 
 
@@ -163,13 +168,15 @@ def _compute(node: Node, operands: list[Any]) -> Array:
         return np.asarray(operands[0])
     result = np.asarray(NUMPY_OPS[node.op](*operands, **node.attributes))
     if node.op == "Add" and node.outputs[0].is_data and (np.logical_and(*operands) & (result >= MARKER)).any():
-        raise Refusal("it adds to the inside as well")  # which a marker would swallow
+        raise Refusal(
+            "it looks like hand-built padding, but changes the pixels inside the border too"
+        )  # which a marker would swallow
     return result
 
 
 def _ring_round(markers: Array, result: Array) -> Ring:
     if result.ndim != markers.ndim or not result.size:
-        raise Refusal("it is not its input inside a constant ring")
+        raise Refusal("")  # it is no padding, which is no near miss
     corner = np.unravel_index(np.argmax(result == MARKER), result.shape)
     amounts = [
         (int(at), outer - inner - int(at)) for at, inner, outer in zip(corner, markers.shape, result.shape, strict=True)
@@ -179,7 +186,7 @@ def _ring_round(markers: Array, result: Array) -> Ring:
     matches = result == fill
     matches[inside] = True
     if not (np.array_equal(result[inside], markers) and matches.all() and (np.abs(fill) < MARKER).all()):
-        raise Refusal("it is not its input inside a constant ring")
+        raise Refusal("")  # it is no padding, which is no near miss
     for axis in range(fill.ndim):
         if (fill == (first := fill.take([0], axis))).all():
             fill = first

@@ -30,14 +30,14 @@ def split(node: Node, output: Tensor) -> LinearOp | None:
 
 def _cut(data: Tensor, bounds: dict[int, slice]) -> LinearOp:
     if any(bound.step < 1 for bound in bounds.values()):
-        raise Refusal("it reverses an axis")
+        raise Refusal("it reverses an axis, which no Conv can do")
     dims = data.fact.dims
     axes = {axis: _as_window(bound, dims[axis]) for axis, bound in bounds.items()}
 
     def apply(form: Form) -> Form:
         batch, channels, *sides = form.layout
         if axes.get(batch, POINT) != POINT or axes.get(channels, POINT).stride > 1:
-            raise Refusal("it slices the batch, or skips channels")
+            raise Refusal("it slices the batch or steps over channels, which is not folded into a Conv")
         if channels in bounds:
             form = form.sliced(range(form.channels)[bounds[channels]])
         return form.padded(tuple(axes.get(side, POINT) for side in sides))
@@ -49,10 +49,10 @@ def _as_window(bound: slice, length: Dim) -> Axis:
     if isinstance(length, int):
         kept = range(length)[bound]
         if not kept:
-            raise Refusal("the slice is empty")
+            raise Refusal("its result is empty, so there is nothing to merge")
         return Axis.padded(-kept.start, kept.stop - length, stride=kept.step)
     if bound.start < 0 or 0 <= bound.stop < END:
-        raise Refusal("what it keeps is not a fixed distance from each edge of a symbolic size")
+        raise Refusal("how much it crops depends on the input size, and a Conv's pads are fixed")
     return Axis.padded(-bound.start, min(bound.stop, 0), stride=bound.step)
 
 

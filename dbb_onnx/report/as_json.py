@@ -8,7 +8,7 @@ from typing import Any
 from dbb_onnx.report.record import Report
 
 FORMAT = 1
-COUNTED = ("nodes", "convs", "parameters", "multiply_adds", "file_bytes", "operators", "kernels")
+COUNTED = ("nodes", "convs", "parameters", "multiply_adds", "file_bytes", "operators", "operator_counts", "kernels")
 
 
 def to_json(report: Report) -> str:

@@ -14,6 +14,7 @@ class Counts:
     multiply_adds: int = 0  # of Convs and matrix products, at the size analysed
     file_bytes: int | None = None  # with data files; None for the result of a dry run, which is never built
     operators: set[str] = field(default_factory=set)
+    operator_counts: dict[str, int] = field(default_factory=dict)  # nodes, by operator
     kernels: set[str] = field(default_factory=set)  # such as "3x3"
     random: set[str] = field(default_factory=set)  # the operators that draw random numbers
     types: set[int] = field(default_factory=set)  # of all tensors, as `onnx.TensorProto` numbers them
@@ -41,7 +42,7 @@ class Change:
 
     name: str
     tensor: str
-    is_block: bool  # it joined branches or Convs, where other changes only fold or move a node
+    is_block: bool  # it joined Convs, matrix products, pools or skips, where others only fold or move a node
     passes: tuple[str, ...]
     transforms: tuple[str, ...]  # the paper's numerals
     before: tuple[str, ...]  # a caption for each node
@@ -64,6 +65,7 @@ class NearMiss:
     reason: str
     remedy: str = ""
     detail: str = ""  # what is particular to this node
+    op: str = ""
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,7 @@ class Report:
     near_misses: list[NearMiss] = field(default_factory=list)
     tuning: Tuning | None = None
     verification: Verification | None = None
+    conversions: list[str] = field(default_factory=list)  # a sentence for each option that converted the model
 
     @property
     def blocks(self) -> int:

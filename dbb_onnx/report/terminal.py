@@ -35,16 +35,25 @@ def _table(label: str, *figures: str) -> Table:
     return Table(Column(label, overflow="fold"), *columns, box=None, pad_edge=False)
 
 
-def _print_figures(console: Console, report: Report) -> None:
+def _print_figures(console: Console, report: Report, verbose: bool = False) -> None:
     table = _table("", "before", "after")
     for label, before, after in wording.figures(report):
         table.add_row(label, f"{before:,}", f"{after:,}")
+    rows = [(op, before, after) for op, before, after in wording.operators(report) if verbose or before != after]
+    shown = rows if verbose else rows[:MOST_LINES]
+    if rest := rows[len(shown) :]:
+        shown.append((wording.many(len(rest), "other"), sum(row[1] for row in rest), sum(row[2] for row in rest)))
+    if shown:
+        table.add_row("Operators" if verbose else "Operators that changed")
+    for op, before, after in shown:
+        table.add_row(plain(f"  {op}"), f"{before:,}", f"{after:,}")
     console.print(table)
-    _say_all(console, wording.remarks(report))
+    _say_all(console, wording.remarks(report), most=None)
 
 
 def print_summary(console: Console, report: Report) -> None:
     say(console, wording.headline(report), "bold")
+    _say_all(console, wording.work(report))
     _print_figures(console, report)
     mendable = wording.by_reason(miss for miss in report.near_misses if miss.remedy)
     _say_all(console, [Line(wording.left(group), "warning") for group in mendable])
@@ -53,11 +62,12 @@ def print_summary(console: Console, report: Report) -> None:
 
 def print_inspection(console: Console, report: Report, verbose: bool) -> None:
     say(console, wording.headline(report), "bold")
+    _say_all(console, wording.work(report))
     for changes in [[change] for change in report.changes] if verbose else wording.alike(report.changes):
         _print_changes(console, changes)
     groups = [[miss] for miss in report.near_misses] if verbose else wording.by_reason(report.near_misses)
     _say_all(console, [Line(wording.left(group), "warning") for group in groups], most=None)
-    _print_figures(console, report)
+    _print_figures(console, report, verbose)
 
 
 def _print_changes(console: Console, changes: Sequence[Change]) -> None:

@@ -1,13 +1,43 @@
 """The sentences of a report, which the terminal and the page share."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from dbb_onnx.report.record import Change, Comparison, NearMiss, Report, Tuning, Verification
 
 T = TypeVar("T")
 MOST_STEPS = 12
+TRANSFORMS = {
+    "I": "BatchNorm or scale folded",
+    "II": "branches added",
+    "III": "layers in a row composed",
+    "IV": "branches concatenated",
+    "V": "average pool as a Conv",
+    "VI": "kernel sizes aligned",
+}
+# What a pass did, in a few words. Any other pass goes by its name.
+DEEDS = {
+    "carry-affine": "scale or shift moved into a layer further on",
+    "channel-order": "channel shuffle folded",
+    "conv-bn": TRANSFORMS["I"],
+    "fold-constants": "constants computed",
+    "fold-forward": "scale or shift folded into the next layer",
+    "hard-swish": "hard swish shortened",
+    "padding": "Pad absorbed",
+    "pool-first": "pool moved before its 1x1 Conv",
+    "prune-channels": "unused channels dropped",
+    "remove-dead": "unused nodes and weights removed",
+    "remove-identity": "nodes that do nothing removed",
+    "reshape": "scale or shift folded across a Reshape",
+    "ring": "hand-built border read as padding",
+    "share": "duplicates shared",
+    "slicing": "Slices absorbed",
+    "space-to-depth": "space-to-depth folded into its Conv",
+    "through-concat": "Concat simplified",
+    "transpose": "folded across a Transpose",
+    "upsample-last": "upsampling moved after its 1x1 Conv",
+}
 
 
 class Line(NamedTuple):
@@ -31,13 +61,38 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def headline(report: Report) -> str:
-    if not report.changes:
-        return "Nothing is left to merge." if report.is_dry_run else "Found nothing to merge."
-    merge, make = ("Would merge", "make") if report.is_dry_run else ("Merged", "made")
-    folds = len(report.changes) - report.blocks
-    if not report.blocks:
-        return f"{'Would make' if report.is_dry_run else 'Made'} {many(folds, 'fold')}; there is no block to merge."
-    return f"{merge} {many(report.blocks, 'block')}" + (f" and {make} {many(folds, 'other fold')}." if folds else ".")
+    merge, make, clean = ("merge", "make", "clean up") if report.is_dry_run else ("merged", "made", "cleaned up")
+    before, after, folds = report.before.nodes, report.after.nodes, len(report.changes) - report.blocks
+    deeds = [f"{merge} {many(report.blocks, 'block')}"] if report.blocks else []
+    deeds += [f"{make} {many(folds, 'other fold' if deeds else 'fold')}"] if folds else []
+    if report.tidied or (after < before and not deeds):  # dead nodes go without a pass
+        deeds.append(f"{clean} the graph")
+    if not deeds:
+        return "Nothing is left to merge or clean up." if report.is_dry_run else "Found nothing to merge or clean up."
+    done = " and ".join(filter(None, [", ".join(deeds[:-1]), deeds[-1]]))
+    nodes = f", from {many(before, 'node')} to {after:,}" if before != after else ""
+    return f"{f'Would {done}' if report.is_dry_run else done.capitalize()}{nodes}."
+
+
+def work(report: Report) -> list[Line]:
+    """What the headline's folds and clean-ups were."""
+    folds = Counter(name for change in report.changes if not change.is_block for name in change.passes)
+    return [
+        Line(f"{label}: {_tally(by_pass)}.")
+        for label, by_pass in (("Folds", folds), ("Clean-ups", report.tidied))
+        if by_pass
+    ]
+
+
+def _tally(by_pass: Mapping[str, int]) -> str:
+    return ", ".join(f"{DEEDS.get(name, name)} ({number:,})" for name, number in Counter(by_pass).most_common())
+
+
+def operators(report: Report) -> list[tuple[str, int, int]]:
+    """Each operator with its nodes before and after, the largest change first."""
+    before, after = report.before.operator_counts, report.after.operator_counts
+    rows = [(op, before.get(op, 0), after.get(op, 0)) for op in before | after]
+    return sorted(rows, key=lambda row: (-abs(row[1] - row[2]), -row[2], row[0]))
 
 
 def figures(report: Report) -> list[tuple[str, int, int]]:
@@ -48,7 +103,7 @@ def figures(report: Report) -> list[tuple[str, int, int]]:
 
 
 def remarks(report: Report) -> list[Line]:
-    lines = []
+    lines = [*report.conversions]
     if report.assumed_shapes:
         lines.append(f"Multiply-adds are for {_shapes(report.assumed_shapes)}; symbolic sizes stay symbolic.")
     for label, names in (("operators", report.new_operators), ("kernel sizes", report.new_kernels)):
@@ -104,11 +159,8 @@ def title(change: Change) -> str:
 def means(group: Sequence[Change]) -> str:
     """How a group of changes is made, and what it saves."""
     first, saved = group[0], sum(change.multiply_adds_saved for change in group)
-    how = (
-        f"transform{'s' * (len(first.transforms) > 1)} {', '.join(first.transforms)}"
-        if first.transforms
-        else ", ".join(first.passes)
-    )
+    deeds = [f"{TRANSFORMS[numeral]} (transform {numeral})" for numeral in first.transforms]
+    how = ", ".join(deeds or [DEEDS.get(name, name) for name in first.passes])
     return how + (f"; {abs(saved):,} {'fewer' if saved > 0 else 'more'} multiply-adds" if saved else "")
 
 
@@ -118,8 +170,10 @@ def by_reason(misses: Iterable[NearMiss]) -> list[list[NearMiss]]:
 
 def left(group: Sequence[NearMiss]) -> str:
     first = group[0]
-    detail, remedy = first.detail and f" ({first.detail})", first.remedy and f"; {first.remedy}"
-    return f"Left {some([miss.node for miss in group])}: {first.reason}{detail}{remedy}."
+    whose = "" if all(miss.detail == first.detail for miss in group) else "for the first, "
+    detail, remedy = first.detail and f" ({whose}{first.detail})", first.remedy and f"; {first.remedy}"
+    nodes = f"{first.op} {some([miss.node for miss in group])}".lstrip()
+    return f"Left {nodes}: {first.reason}{detail}{remedy}."
 
 
 def checks(verification: Verification | None) -> list[Line]:
