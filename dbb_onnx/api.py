@@ -14,6 +14,8 @@ from dbb_onnx.checks.runner import Subject
 from dbb_onnx.checks.settings import SECONDS, Settings
 from dbb_onnx.checks.timing import Target, latencies, race
 from dbb_onnx.checks.whole import check_size, compare_models
+from dbb_onnx.convert.plan import Conversions
+from dbb_onnx.convert.shapes import FixedShapes
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
 from dbb_onnx.explain.recorder import Recorder
@@ -43,12 +45,21 @@ def apply_passes(
     keep: Collection[str] = (),
     rewrites: Sequence[UserRewrite] = (),
     input_shapes: InputShapes | None = None,
+    fix_shapes: FixedShapes | None = None,
+    from_tensors: Collection[str] = (),
+    to_tensors: Collection[str] = (),
+    freeze_weights: bool = False,
+    opset: int | None = None,
+    dtype: str | None = None,
+    strip: bool = False,
 ) -> ModelProto:
     """Rewrite a model without verifying it. The argument is left as it is; the options are `optimize`'s."""
-    job = Job(model, _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes))
-    job.check_weights(are_needed=False)
+    conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset, dtype, strip)
+    job = Job(model, _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes, conversions))
+    job.check_weights(are_needed=dtype is not None)
     with job.storage.unchanged():
-        return job.load_weights(job.rewrite().to_model())
+        result = job.build(job.rewrite(), Report())
+        return job.load_weights((job.in_float16(result, None) if dtype else result).model)
 
 
 def optimize(
@@ -62,6 +73,13 @@ def optimize(
     keep: Collection[str] = (),
     rewrites: Sequence[UserRewrite] = (),
     input_shapes: InputShapes | None = None,
+    fix_shapes: FixedShapes | None = None,
+    from_tensors: Collection[str] = (),
+    to_tensors: Collection[str] = (),
+    freeze_weights: bool = False,
+    opset: int | None = None,
+    dtype: str | None = None,
+    strip: bool = False,
     explain: bool = False,
     load_weights: bool = True,
     verify: bool = True,
@@ -83,17 +101,21 @@ def optimize(
     the report. `load_weights=False` saves memory where the returned model is not needed. `tune` times
     alternatives on one provider with `threads`, for about `tune_seconds` at most, and keeps the fastest.
 
+    `fix_shapes`, `from_tensors`, `to_tensors`, `freeze_weights` and `opset` change the model before it is rewritten;
+    `dtype` and `strip` change it afterwards.
+
     Raises `InputError` for bad input. Raises `VerificationError` if the result differs or, with `strict`, if
     anything went unchecked; nothing is written then.
     """
-    rewriting = _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes)
+    conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset, dtype, strip)
+    rewriting = _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes, conversions)
     tuning = TuneOptions.checked(tune, _several(providers), threads, tune_seconds)
     if not verify and (strict or (providers and not tune) or custom_ops or rtol is not None or atol is not None):
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
     settings = _settings(providers, custom_ops, rtol, atol, verify_seconds, strict) if verify else None
 
     job = Job(model, rewriting, inputs)
-    job.check_weights(are_needed=verify or output is not None)
+    job.check_weights(are_needed=verify or output is not None or dtype is not None)
     if output is not None:
         check_writable(Path(output), job.storage.data_files)
     with job.storage.unchanged():
@@ -116,14 +138,20 @@ def inspect(
     keep: Collection[str] = (),
     rewrites: Sequence[UserRewrite] = (),
     input_shapes: InputShapes | None = None,
+    fix_shapes: FixedShapes | None = None,
+    from_tensors: Collection[str] = (),
+    to_tensors: Collection[str] = (),
+    freeze_weights: bool = False,
+    opset: int | None = None,
 ) -> Report:
     """What `optimize` would merge, and what it would leave and why. Nothing is verified or written."""
-    job, recorder = (
-        Job(model, _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes)),
-        Recorder(explain=True),
-    )
+    conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset)
+    job = Job(model, _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes, conversions))
+    recorder = Recorder(explain=True)
     with job.storage.unchanged():
-        job.rewrite(recorder)
+        graph = job.rewrite(recorder)
+        if conversions != Conversions():
+            job.build(graph, recorder.report)
     recorder.report.is_dry_run = True
     return recorder.report
 
@@ -189,9 +217,23 @@ def _rewriting(
     keep: Collection[str],
     rewrites: Sequence[UserRewrite],
     input_shapes: InputShapes | None,
+    conversions: Conversions,
 ) -> Rewriting:
     passes = [*map(as_pass, rewrites), *select(_several(only), _several(skip), _several(extra), preset)]
-    return Rewriting(passes, _several(keep), input_shapes or {})
+    return Rewriting(passes, _several(keep), input_shapes or {}, conversions)
+
+
+def _conversions(
+    fix_shapes: FixedShapes | None,
+    from_tensors: Collection[str],
+    to_tensors: Collection[str],
+    freeze_weights: bool,
+    opset: int | None,
+    dtype: str | None = None,
+    strip: bool = False,
+) -> Conversions:
+    starts, ends = tuple(_several(from_tensors)), tuple(_several(to_tensors))
+    return Conversions(fix_shapes or {}, starts, ends, freeze_weights, opset, dtype, strip)
 
 
 def _settings(

@@ -105,6 +105,18 @@ _rewrite_options = _together(
     click.option("--keep", metavar="TENSOR", multiple=True, help="Keep a tensor's name and value. Repeatable."),
     _input_shape_option,
     click.option(
+        "--fix-shape",
+        "fix_shapes",
+        metavar="NAME=1,3,224,224",
+        multiple=True,
+        callback=_shapes,
+        help="Fix an input's shape, or a named size as in batch=1. Repeatable.",
+    ),
+    click.option("--from", "from_tensors", metavar="TENSOR", multiple=True, help="Cut: a new input. Repeatable."),
+    click.option("--to", "to_tensors", metavar="TENSOR", multiple=True, help="Cut: a new output. Repeatable."),
+    click.option("--freeze-weights", is_flag=True, help="Treat initializers that are also inputs as constants."),
+    click.option("--opset", metavar="N", type=int, help="Convert to this opset first."),
+    click.option(
         "--json", "json_file", metavar="FILE", type=click.Path(path_type=Path), help="Write the report as JSON."
     ),
     click.option(
@@ -138,6 +150,8 @@ _verification_options = _together(
 @click.argument("model", type=click.Path(readable=False))
 @click.argument("output", type=click.Path(readable=False))
 @_rewrite_options
+@click.option("--dtype", type=click.Choice(["float16"]), help="Convert what can be; inputs and outputs stay.")
+@click.option("--strip", is_flag=True, help="Drop doc strings and node metadata.")
 @click.option("--verify/--no-verify", default=True, help="Compare with the original before writing. Default: on.")
 @click.option("--strict", is_flag=True, help="Also fail if a region was wrong or anything could not be compared.")
 @_verification_options

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from dbb_onnx import limits, runtime
+from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.checks import cuts, portable
 from dbb_onnx.checks.compare import Verdict, arrays_in, compare, worst
 from dbb_onnx.checks.cuts import ARRIVING, Cut
@@ -24,20 +25,24 @@ STAGE_SHARE = 1 / 4  # of the float32 tolerance: many stages must not each use a
 Verdicts = dict[str, Verdict]
 
 
-def compare_models(first: Subject, second: Subject, settings: Settings, feeds: Feeds) -> list[Comparison]:
+def compare_models(
+    first: Subject, second: Subject, settings: Settings, feeds: Feeds, handed: Sequence[str] | None = None
+) -> list[Comparison]:
+    """With `handed`, the second model is a part of the first, which computes these inputs for it."""
     comparisons = [Comparison(provider) for provider in settings.providers]
     for comparison in comparisons:
-        comparison.mismatches += _interface_mismatches(first.model, second.model, comparison.provider)
+        if handed is None:
+            comparison.mismatches += _interface_mismatches(first.model, second.model, comparison.provider)
         if comparison.mismatches:
             continue
         try:
             check_size(first.model, second.model)
             if max(first.counts.largest_tensor, second.counts.largest_tensor) > limits.VERIFIED_ELEMENTS:
                 raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
-            _Comparer(first, second, settings, comparison).compare(feeds)
+            _Comparer(first, second, settings, comparison).compare(feeds, handed or ())
         except (Refusal, MemoryError) as error:
             reason = str(error) or "there is not enough memory"
-            comparison.not_compared = {value.name: reason for value in first.model.graph.output}
+            comparison.not_compared = {value.name: reason for value in second.model.graph.output}
     return comparisons
 
 
@@ -70,13 +75,15 @@ class _Comparer:
         shared = _written_names(first.model) & _written_names(second.model) if first.counts.random else set()
         self.bench = Bench(comparison.provider, settings, widened, shared, settings.seconds, comparison.notes)
 
-    def compare(self, feeds: Feeds) -> None:
+    def compare(self, feeds: Feeds, handed: Sequence[str]) -> None:
         feeds.aim_at_differences(self.second.model, self.second.storage, self.first.storage)
         with Runner(self.first, self.bench) as original:
             try:
                 samples = Trials(feeds, original).samples
             except runtime.RunError as error:
                 raise Refusal(f"the original does not load: {error}; --custom-ops may help") from error
+        for sample in samples:
+            sample.feed.update({name: sample.expected.pop(name) for name in handed})
         found = self._run(self.second, [sample.feed for sample in samples])
         self.comparison.mismatches += original.moved_to_cpu()
         if isinstance(found[0], runtime.TimeLimit):
@@ -139,7 +146,7 @@ class _Comparer:
         ours = self._run(self.first, feeds, cuts.exposing(self.first.model, [cut.first]))
         theirs = self._run(self.second, feeds, cuts.exposing(self.second.model, [cut.second]))
         pairs = [
-            (a[cut.first], b[cut.second])
+            (a[cut.first], _widened(b[cut.second], a[cut.first]))
             for a, b in zip(ours, theirs, strict=True)
             if isinstance(a, dict) and isinstance(b, dict)
         ]
@@ -184,10 +191,15 @@ class _Comparer:
         if isinstance(ours, runtime.RunError) or isinstance(theirs, runtime.RunError):
             return None
         stages = worst([compare(ours[a + ARRIVING], theirs[b + ARRIVING], tolerance) for a, b in found])
-        verdicts = self._judge({value.name: ours[value.name] for value in self.first.model.graph.output}, theirs)
+        verdicts = self._judge({value.name: ours[value.name] for value in self.second.model.graph.output}, theirs)
         if stages.problem or _differs(verdicts):
             return None
         return {name: verdict._replace(error=max(stages.error, verdict.error)) for name, verdict in verdicts.items()}
+
+
+def _widened(found: Array, expected: Array) -> Array:
+    """Inside a model that was converted, a tensor may have become float16."""
+    return found.astype(expected.dtype) if found.dtype == np.float16 else found
 
 
 def _differs(verdicts: Verdicts) -> bool:

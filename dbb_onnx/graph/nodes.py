@@ -101,7 +101,7 @@ class Tensor(_ByIdentity, gs.Variable):
         if self.is_overridable:
             return Refusal(
                 "its weight is also an input, which the caller may override",
-                "export with keep_initializers_as_inputs=False",
+                "use --freeze-weights",
             )
         if self.producer and self.producer.op == "DequantizeLinear":
             return Refusal("its weight is quantized", "merge before you quantize")

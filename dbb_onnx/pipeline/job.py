@@ -10,12 +10,16 @@ from typing import NamedTuple
 from onnx import ModelProto
 
 from dbb_onnx.checks.feeds import Feeds
-from dbb_onnx.checks.given import Feed, Inputs, named, read_inputs
+from dbb_onnx.checks.given import Feed, Inputs, fixed_in_second, named, read_inputs
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.runner import Subject
-from dbb_onnx.checks.settings import Settings
+from dbb_onnx.checks.settings import SECONDS, Settings
 from dbb_onnx.checks.whole import compare_models
+from dbb_onnx.convert.plan import Conversions, Prepared
+from dbb_onnx.convert.shapes import declare_outputs
+from dbb_onnx.convert.strip import strip
 from dbb_onnx.errors import InputError, VerificationError
+from dbb_onnx.explain.census import count
 from dbb_onnx.explain.recorder import Recorder
 from dbb_onnx.files import protos
 from dbb_onnx.files.reading import ModelOrPath, open_model
@@ -27,7 +31,6 @@ from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.report.record import Comparison, Report, Verification
 
-OLDEST_OPSET = 7  # before it, operators broadcast by other rules
 log = logging.getLogger("dbb_onnx")
 
 
@@ -41,23 +44,22 @@ class Rewriting:
     passes: Sequence[Pass]
     keep: Sequence[str]
     input_shapes: InputShapes
+    conversions: Conversions
 
 
 class Job:
     def __init__(self, model: ModelOrPath, rewriting: Rewriting, inputs: Inputs | None = None) -> None:
         self.rewriting = rewriting
         self.original, self.storage = open_model(model)
-        self.feed: Feed = read_inputs(inputs, self.original)
+        with self.storage.unchanged():
+            self.prepared = Prepared(self.original, self.storage, rewriting.conversions)
+        self.source = self.prepared.model
+        self.feed: Feed = read_inputs(inputs, self.source)
         self.feeds: Feeds | None = None
         self.shapes = {
-            **named(rewriting.input_shapes, self.original),
+            **named(rewriting.input_shapes, self.source),
             **{name: array.shape for name, array in self.feed.items()},
         }
-        if 0 < (opset := protos.opset(self.original)) < OLDEST_OPSET:
-            raise InputError(
-                f"The model uses opset {opset}, and the oldest supported is {OLDEST_OPSET}; "
-                "convert it with onnx.version_converter."
-            )
 
     def check_weights(self, are_needed: bool) -> None:
         if self.storage.is_complete:
@@ -71,30 +73,77 @@ class Job:
 
     def rewrite(self, recorder: Recorder | None = None, check: RegionCheck | None = None) -> Graph:
         def read() -> Graph:
-            graph = self.view(self.original)
+            graph = self.view(self.source)
             self.feeds = Feeds(graph, self.feed) if check else None
             return graph
 
         graph = Driver(self.rewriting.passes, check, recorder).run(read)
         if recorder:
+            if self.source is not self.original:
+                recorder.report.before = count(Graph(self.original.graph, self._context_of(self.original)))
             recorder.report.before.file_bytes = self.storage.size or serialized_size(self.original)
         return graph
+
+    def _context_of(self, model: ModelProto) -> Context:
+        """For the original or a reference, which is looked at with the sizes of the model that is rewritten."""
+        inputs = {value.name for value in model.graph.input}
+        shapes = {**fixed_in_second(model, self.prepared.whole), **self.shapes}
+        return Context(model, self.storage, input_shapes={name: shapes[name] for name in shapes if name in inputs})
+
+    def build(self, graph: Graph, report: Report) -> Result:
+        model, wanted = graph.to_model(), self.rewriting.conversions
+        if wanted.fix_shapes or wanted.from_tensors or wanted.to_tensors:
+            declare_outputs(model, graph)
+        report.conversions = self.prepared.sentences(model)
+        if wanted.strip:  # only now, as the report names blocks by their metadata
+            report.conversions.append(f"Stripped {strip(model):,} bytes of doc strings and node metadata.")
+        return Result(model, report)
 
     def rewrite_and_verify(self, settings: Settings | None, explain: bool) -> Result:
         recorder, verification = Recorder(explain), Verification()
         graph = self.rewrite(recorder, RegionCheck(settings, verification) if settings else None)
-        result = Result(graph.to_model(), recorder.report)
-        if settings:
-            verification.comparisons, result.report.verification = self.compare(result, settings), verification
-            if failure := verification.failure(settings.strict):
-                raise VerificationError(failure, verification)
+        result = self.build(graph, recorder.report)
+        result.report.verification = verification if settings else None
+        self._verify(result, settings)  # before float16, whose tolerance would hide a wrong rewrite
+        if self.rewriting.conversions.dtype:
+            result = self.in_float16(result, settings)
+            self._verify(result, settings)
         return result
 
-    def compare(self, result: Result, settings: Settings) -> list[Comparison]:
+    def in_float16(self, result: Result, settings: Settings | None) -> Result:
+        from dbb_onnx.convert.precision import to_float16
+
+        settings = settings or Settings(["cpu"], (), None, None, False, SECONDS)
+        model, sentences = to_float16(self.view(result.model), self._source_feeds(), settings)
+        result.report.conversions += sentences
+        result.report.after = count(self.view(model))
+        return Result(model, result.report)
+
+    def _source_feeds(self) -> Feeds:
+        return self.feeds or Feeds(self.view(self.source), self.feed)
+
+    def _verify(self, result: Result, settings: Settings | None) -> None:
+        if settings and (verification := result.report.verification):
+            verification.comparisons = self.compare(result, settings)
+            if failure := verification.failure(settings.strict):
+                raise VerificationError(failure, verification)
+
+    def compare(self, result: Result, settings: Settings, tf32: bool = False) -> list[Comparison]:
+        """With the first reference that runs."""
         log.info("Verifying the whole model")
-        first = Subject(self.original, self.storage, result.report.before)
-        second = Subject(result.model, self.storage, result.report.after)
-        return compare_models(first, second, settings, self.feeds or Feeds(self.view(self.original), self.feed))
+        second = Subject(result.model, self.storage, result.report.after, tf32)
+        for model, handed, note in self.prepared.references(list(self.shapes)):
+            if model is self.original is self.source:
+                counts, feeds = result.report.before, self._source_feeds()
+            else:
+                graph = Graph(model.graph, self._context_of(model))
+                counts, feeds = count(graph), Feeds(graph, self.feed)
+            comparisons = compare_models(Subject(model, self.storage, counts), second, settings, feeds, handed)
+            if any(each.compared or each.mismatches for each in comparisons):
+                for each in comparisons if note else ():
+                    each.notes.append(note)
+                break
+        return comparisons
 
     def load_weights(self, model: ModelProto) -> ModelProto:
         for tensor in filter(is_external, protos.tensors(model) if self.storage.model else ()):

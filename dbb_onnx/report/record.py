@@ -174,6 +174,7 @@ class Report:
     near_misses: list[NearMiss] = field(default_factory=list)
     tuning: Tuning | None = None
     verification: Verification | None = None
+    conversions: list[str] = field(default_factory=list)  # finished sentences
 
     @property
     def blocks(self) -> int:

@@ -11,13 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import named
 from dbb_onnx.checks.regions import RegionCheck
-from dbb_onnx.checks.runner import Subject
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.timing import Target, race
-from dbb_onnx.checks.whole import compare_models
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import multiply_adds
 from dbb_onnx.explain.recorder import Recorder, chained
@@ -99,12 +96,9 @@ class Search:
             return ""
 
         def compared(result: Result, rtol: float) -> Verification:
-            exact = Subject(job.original, job.storage, result.report.before)
-            deployed = Subject(result.model, job.storage, result.report.after, tf32=True)
-            feeds = job.feeds or Feeds(job.view(job.original), job.feed)
-            return Verification(compare_models(exact, deployed, replace(settings, rtol=rtol), feeds))
+            return Verification(job.compare(result, replace(settings, rtol=rtol), tf32=True))
 
-        types = default.report.before.types
+        types = default.report.before.types | default.report.after.types
         least, most = settings.tolerance(types).rtol, settings.tolerance({*types, TensorProto.FLOAT16}).rtol
         return compared(best, min(most, max(least, TF32_GROWTH * compared(default, most).error))).failure()
 

@@ -1,0 +1,133 @@
+"""Choose the nodes that can work in float16, by running the float32 model on the verification's inputs."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper
+
+from dbb_onnx.checks import cuts
+from dbb_onnx.checks.compare import compare
+from dbb_onnx.checks.feeds import Feeds
+from dbb_onnx.checks.runner import Bench, Outcome, Runner, Subject
+from dbb_onnx.checks.settings import Settings
+from dbb_onnx.checks.trials import Trials
+from dbb_onnx.convert.float16 import Half, as_half, computes_floats, converted, simulated
+from dbb_onnx.errors import InputError, Refusal
+from dbb_onnx.explain.census import count
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.runtime import RunError
+
+LARGEST = 65504 / 2  # leaves room for inputs that were not tried
+SMALLEST = 2.0**-14  # below it, float16 loses digits
+SHARE = 1 / 2  # of the tolerance, since other inputs and providers round differently
+MOST_TRIES = 32
+log = logging.getLogger("dbb_onnx")
+
+
+def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelProto, list[str]]:
+    """The model, and sentences on what stayed float32."""
+    nodes = list(filter(computes_floats, graph.nodes))
+    possible = [half for node in nodes if (half := as_half(node, graph.context.opset))]
+    too_large, too_small, safe, chosen = list[Node](), list[Node](), list[Half](), list[Half]()
+    if possible:
+        log.info("Measuring for float16")
+        try:
+            gauge = _Gauge(graph, feeds, settings)
+            peaks = gauge.peaks(possible)
+        except (RunError, Refusal) as error:
+            raise InputError(f"The model has to run to be measured for float16, but {error}.") from error
+        for half in possible:
+            own = [peaks[tensor.name] for tensor in half.tensors]
+            if not all(peak <= LARGEST for peak in own):
+                too_large.append(half.node)
+            elif any(0 < peak < SMALLEST for peak in own):
+                too_small.append(half.node)
+            else:
+                safe.append(half)
+        chosen = gauge.harmless(safe)
+    lossy, able = {half.node for half in safe} - {half.node for half in chosen}, {half.node for half in possible}
+    reasons = {
+        "values that could overflow": too_large,
+        "values too small for float16": too_small,
+        "the accuracy of the result": [node for node in nodes if node in lossy],
+        "operators, subgraphs or functions that are not converted": [node for node in nodes if node not in able],
+    }
+    sentences = [f"Converted {len(chosen):,} of {len(nodes):,} float32 nodes to float16."]
+    sentences += [f"Kept in float32 for {reason}: {_listed(kept)}." for reason, kept in reasons.items() if kept]
+    return converted(graph, chosen), sentences
+
+
+def _listed(nodes: Sequence[Node]) -> str:
+    if len(nodes) <= 3:
+        return ", ".join(f"{node.op} '{node.label}'" for node in nodes)
+    counts = Counter(node.op for node in nodes).most_common()
+    words = [f"{number} {op}" for op, number in counts[:5]]
+    if others := sum(number for _, number in counts[5:]):
+        words.append(f"{others} more")
+    return f"{', '.join(words)}, starting at '{nodes[0].label}'"
+
+
+class _Gauge:
+    def __init__(self, graph: Graph, feeds: Feeds, settings: Settings) -> None:
+        self.graph, self.settings = graph, settings
+        self.subject = Subject(graph.context.model, graph.context.storage, count(graph))
+        self.bench = Bench("cpu", settings, (), set(graph.tensors), settings.seconds, [])
+        tolerance = settings.tolerance([TensorProto.FLOAT16])
+        self.tolerance = tolerance._replace(rtol=SHARE * tolerance.rtol, atol=SHARE * tolerance.atol)
+        with Runner(self.subject, self.bench) as runner:
+            self.samples = Trials(feeds, runner).samples
+
+    def _run(self, model: ModelProto) -> list[Outcome]:
+        with Runner(self.subject._replace(model=model), self.bench) as runner:
+            return runner([sample.feed for sample in self.samples], self.settings.seconds)
+
+    def peaks(self, halves: Sequence[Half]) -> dict[str, float]:
+        """The largest magnitude in each tensor. The model reduces them itself, so that they need not all be kept."""
+        tensors, fresh = dict.fromkeys(t for half in halves for t in half.tensors), self.graph.context.fresh_name
+        peaks = {t.name: float(np.abs(t.value()).max(initial=0)) for t in tensors if t.fact.constant}
+        probes = {tensor.name: fresh("peak") for tensor in tensors if tensor.name not in peaks}
+        model = cuts.exposing(self.subject.model, probes.values())
+        nodes = list(model.graph.node)
+        places = {name: index for index, node in enumerate(nodes) for name in node.output}
+        placed = [(float(index), node) for index, node in enumerate(nodes)]
+        for name, probe in probes.items():
+            size, place = fresh("magnitude"), places.get(name, -1) + 0.5
+            placed.append((place, helper.make_node("Abs", [name], [size])))
+            placed.append((place, helper.make_node("ReduceMax", [size], [probe], keepdims=0)))
+        del model.graph.node[:]
+        model.graph.node.extend(node for _, node in sorted(placed, key=lambda pair: pair[0]))
+        for outcome in self._run(model):
+            if isinstance(outcome, RunError):
+                raise outcome
+            for name, probe in probes.items():
+                peaks[name] = float(np.maximum(peaks.get(name, 0), outcome[probe]))
+        return peaks
+
+    def harmless(self, halves: list[Half]) -> list[Half]:
+        """All if they keep the result. Otherwise each half of them in turn, and so on while tries and time last."""
+        chosen: list[Half] = []
+        pending, deadline = deque([halves] if halves else []), perf_counter() + self.settings.seconds
+        for _ in range(MOST_TRIES):
+            if not pending or perf_counter() > deadline:
+                break
+            group = pending.popleft()
+            if all(self._agrees(write(self.graph, chosen + group)) for write in (simulated, converted)):
+                chosen += group
+            elif middle := len(group) // 2:
+                pending += [group[:middle], group[middle:]]
+        return chosen
+
+    def _agrees(self, model: ModelProto) -> bool:
+        try:
+            outcomes = self._run(model)
+        except RunError:
+            return False
+        return all(
+            isinstance(found, dict) and not compare(value, found[name], self.tolerance).problem
+            for sample, found in zip(self.samples, outcomes, strict=True)
+            for name, value in sample.expected.items()
+        )
