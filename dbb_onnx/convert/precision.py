@@ -58,6 +58,8 @@ def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelPro
     }
     sentences = [f"Converted {len(chosen):,} of {len(nodes):,} float32 nodes to float16."]
     sentences += [f"Kept in float32 for {reason}: {_listed(kept)}." for reason, kept in reasons.items() if kept]
+    if feeds.facts and 4 * (len(too_large) + len(lossy)) > len(nodes):
+        sentences.append("That was measured on generated inputs, up to 255; real ones with --inputs may allow more.")
     return converted(graph, chosen), sentences
 
 

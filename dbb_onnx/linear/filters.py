@@ -49,7 +49,7 @@ def conv(node: Node, output: Tensor) -> LinearOp | None:
 def matrix_product(node: Node, output: Tensor) -> LinearOp | None:
     """A 1x1 Conv on a tensor whose channels come last."""
     attributes, rank = node.attributes, len(node.inputs[0].fact.dims)
-    if node.inputs[1].fact.constant is None or rank < 2:
+    if (node.inputs[1].fact.constant is None and not node.inputs[1].is_overridable) or rank < 2:
         return None
     stored, shape = _weight(node.inputs[1])
     if len(shape) != 2:

@@ -29,7 +29,7 @@ from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline.driver import Driver
-from dbb_onnx.report.record import Comparison, Report, Verification
+from dbb_onnx.report.record import Comparison, Counts, Report, Verification
 
 log = logging.getLogger("dbb_onnx")
 
@@ -142,8 +142,19 @@ class Job:
             if any(each.compared or each.mismatches for each in comparisons):
                 for each in comparisons if note else ():
                     each.notes.append(note)
-                break
+                return comparisons
+        self._check_fixed_sizes(comparisons[0], result.report.before, settings)
         return comparisons
+
+    def _check_fixed_sizes(self, failed: Comparison, counts: Counts, settings: Settings) -> None:
+        """If the original runs, but not at the sizes to fix, the result would not run at all."""
+        reason = next(iter(failed.not_compared.values()), "")
+        if self.rewriting.conversions.fix_shapes and reason.startswith("the original does not"):
+            original = Subject(self.original, self.storage, counts)
+            feeds = Feeds(Graph(self.original.graph, Context(self.original, self.storage)), {})
+            if compare_models(original, original, settings, feeds)[0].compared:
+                cause = reason.partition(": ")[2].rpartition("; ")[0].rstrip(".")
+                raise InputError(f"The model does not run at the sizes to fix: {cause}; give --fix-shape others.")
 
     def load_weights(self, model: ModelProto) -> ModelProto:
         for tensor in filter(is_external, protos.tensors(model) if self.storage.model else ()):
