@@ -25,4 +25,8 @@ def test_page(name):
 
     result = optimized(before, extra=[name])
     assert (operators(result), numbers(result)) == (operators(after), numbers(after))
-    assert operators(apply_passes(before, skip=[name])) != operators(after)
+    without = apply_passes(before, skip=[name])
+    if name == "annotate-shapes":
+        assert list(result.graph.value_info) == list(after.graph.value_info) != list(without.graph.value_info)
+    else:
+        assert [node.op_type for node in without.graph.node] != [node.op_type for node in after.graph.node]

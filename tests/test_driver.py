@@ -47,7 +47,7 @@ def test_an_output_is_left_as_it_is(choice, tmp_path, caplog):
 
 def driven(model, *passes):
     recorder, verification = Recorder(), Verification()
-    check = RegionCheck(Settings.checked(["cpu"], (), None, None, False), verification)
+    check = RegionCheck(Settings.checked(["cpu"], (), None, None, False, 10), verification)
     result = Driver(passes, check, recorder).run(lambda: view(model)).to_model()
     return result, recorder.report, verification
 

@@ -56,6 +56,7 @@ class Runner(ExitStack):
     def __init__(self, subject: Subject, bench: Bench) -> None:
         super().__init__()
         self.bench, (self.model, self.storage, counts, self._tf32) = bench, subject
+        self.counts = counts
         self._on_cpu: set[str] = set()
         if bench.widened:
             self.model = portable.as_float32(self.model, self.storage, bench.widened)

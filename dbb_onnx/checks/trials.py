@@ -15,7 +15,7 @@ from dbb_onnx.checks.runner import Runner, Values
 from dbb_onnx.errors import Refusal
 
 MOST_RETRIES = 24  # sizes tried for each variation
-MOST_DRAWS, SPARE_SECONDS = 48, 0.03
+MOST_DRAWS, SPARE_WORK = 48, 300_000_000  # multiply-adds
 RESERVE = 3  # runs of the usual length that each trial must leave time for: the other model's, and a second look
 
 
@@ -72,8 +72,12 @@ class Trials:
 
     def _repeat(self) -> None:
         """A small model has few outputs, and which of its units are awake changes from draw to draw."""
+        counts = self.original.counts
+        work = 1 + counts.multiply_adds + counts.parameters * 8 + counts.nodes * (20_000 + counts.largest_tensor)
         trials = [sample.trial for sample in self.samples]
-        for draw in range(1, min(MOST_DRAWS, int(SPARE_SECONDS / (self.seconds + 1e-9))) + 1):
+        for draw in range(1, min(MOST_DRAWS, SPARE_WORK // work) + 1):
+            if draw * self.seconds > 1:  # it has work that was not counted, such as a Loop's
+                break
             self._try([trials[draw // 2 % len(trials) if draw % 2 else 0]._replace(draw=draw)])
 
     def _add(self, trial: Trial, wanted: list[Sizes], what: str) -> Sizes:

@@ -1,6 +1,7 @@
 """Store what follows from constants and fixed sizes alone."""
 
 from onnx import numpy_helper
+
 from dbb_onnx.algebra.size import Dim, Size, is_static
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.builder import Builder

@@ -45,7 +45,7 @@ def respell(node: Node, graph: Graph) -> Rewrite | None:
     if node.op == "Shape":
         _hold(known, node.inputs[0])
     build, dims = Builder(graph, result, [node]), tuple(sizes.flat)
-    is_last = any(reader.outputs[0].fact.sizes is None for reader in result.readers)
+    is_last = result.protected or any(reader.outputs[0].fact.sizes is None for reader in result.readers)
     is_spelled = all(
         not isinstance(dim, Size) or _holder(known, dim, graph) or _value(known, (dim,), graph) for dim in dims
     )
