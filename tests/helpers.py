@@ -49,6 +49,11 @@ def view(model):
     return Graph(model.graph, Context(model, Storage()))
 
 
+def unannotated(model):
+    del model.graph.value_info[:]
+    return model
+
+
 def weights(model):
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
 

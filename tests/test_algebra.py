@@ -101,7 +101,7 @@ def test_padding_between_two_convs_composes_only_where_it_is_exact(axes):
         assert_describes(y.form, x, y.value)
         with pytest.raises(BorderRefusal):
             pointwise.affine(random).conv(random, 4, *ring)
-        with pytest.raises(Refusal, match="pixels in place of the padding"):
+        with pytest.raises(Refusal, match="would change the border pixels"):
             y.conv(random, 4, *ring)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from case_files import CASES, case_id
-from helpers import BLOCK, assert_same, command, operators, ops, parse, reasons, view, warnings, weights
+from helpers import BLOCK, assert_same, command, operators, ops, parse, reasons, unannotated, view, warnings, weights
 from random_graphs import any_graph
 
 from dbb_onnx import apply_passes, optimize
@@ -78,7 +78,7 @@ def test_a_nan_weight_in_a_grouped_conv_is_a_near_miss():
     )
     model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weights(model)["w_a"] * np.nan, "w_a"))
     result, report = optimize(model, verify=False)
-    assert result == model
+    assert unannotated(result) == model
     assert report.near_misses
 
 

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from helpers import BLOCK, assert_close, command, feed, ops, parse, run
+from helpers import BLOCK, assert_close, command, feed, ops, parse, run, unannotated
 from onnx import TensorProto, helper, numpy_helper
 
 from dbb_onnx import InputError, apply_passes, inspect, limits, optimize, verify
@@ -75,7 +75,7 @@ def test_what_is_not_rewritten_comes_back_unchanged():
         part.doc_string = "kept"
         part.metadata_props.add(key="kept", value="too")
 
-    result = optimize(model).model
+    result = optimize(model, skip=["annotate-shapes"]).model
     assert result.graph.node[0].output == ["y"]
     del graph.node[:3], result.graph.node[0]
     for each in (graph, result.graph):
@@ -112,7 +112,7 @@ def test_with_no_output_the_result_holds_its_weights(tmp_path):
 
 def test_weights_that_were_never_loaded_are_named_as_the_problem(tmp_path):
     model = onnx.load(save_external(tmp_path / "in.onnx"), load_external_data=False)
-    assert apply_passes(model) == model
+    assert unannotated(apply_passes(model)) == model
     with pytest.raises(InputError, match="not loaded"):
         optimize(model)
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from case_files import assert_same_as_noted, uneven_transposed
-from helpers import ROOT, command, operators, ops, optimized, parse, reasons, weights
+from helpers import ROOT, command, operators, ops, optimized, parse, reasons, unannotated, weights
 
 from dbb_onnx import apply_passes
 from dbb_onnx.graph.operators import CHECKED_OPSET
@@ -247,7 +247,7 @@ def test_narrow_storage_is_not_widened(dtype):
 def test_a_large_pool_does_not_become_weights():
     body = "c = Conv<pads=[1,1,1,1]>(x, w_a) y = AveragePool<kernel_shape=[56,56]>(c)"
     model = graph(body, "float[1,64,56,56] x, float[64,64,3,3] w_a")
-    assert apply_passes(model) == model
+    assert unannotated(apply_passes(model)) == model
 
 
 def test_bytes_are_added_where_they_save_a_conv():

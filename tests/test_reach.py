@@ -132,7 +132,7 @@ def test_stale_shapes_in_the_file_are_not_believed():
       t = Relu(x)
       y = Shape(t)
     }""")
-    assert ops(apply_passes(model))["Shape"] == 1
+    assert run(apply_passes(model), {"x": np.zeros((2, 4, 3, 5), np.float32)})[0].tolist() == [2, 4, 3, 5]
 
 
 def test_a_slice_of_what_may_be_empty_has_no_fixed_size():

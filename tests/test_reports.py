@@ -44,7 +44,7 @@ REASONS = {
     "intermediate_read_inside_subgraph": "If",
     "narrow_bottleneck_is_cheaper": "slower",
     "negative_pads": "or crop",
-    "overridable_initializer": "keep_initializers_as_inputs",
+    "overridable_initializer": "--freeze-weights",
     "pad_before_auto_pad": "automatically padded",
     "pad_before_max_pool": "pick a padded value",
     "pad_is_not_zeros": "reflect",

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from helpers import BLOCK, SAMPLE, command, ops, parse, weights
+from helpers import BLOCK, SAMPLE, command, ops, parse, unannotated, weights
 from onnx import numpy_helper
 
 from dbb_onnx import InputError, VerificationError, apply_passes, optimize, verify
@@ -96,7 +96,7 @@ def test_a_wrong_region_is_left_as_it_was(fault, tail, monkeypatch):
     plant(monkeypatch, fault)
     model = with_tail(tail, "float[N,6,U,V] z")
     result, report = optimize(model)
-    assert result == model
+    assert unannotated(result) == model
     assert [fault.tensor for fault in report.verification.faults] == ["y"]
     with pytest.raises(VerificationError, match="wrong"):
         optimize(model, strict=True)
@@ -110,7 +110,7 @@ def test_a_wrong_border_is_caught_and_called_one(monkeypatch):
     monkeypatch.setattr("dbb_onnx.algebra.bias.Bias.equals", lambda *_: True)
     assert "along the border only" in verify(model, apply_passes(model)).failure()
     result, report = optimize(model)
-    assert result == model
+    assert unannotated(result) == model
     assert "along the border only" in str(report.verification.faults[0])
 
 

@@ -46,6 +46,8 @@ class _Region:
         new = (tensor for tensor in rewrite.results.values() if tensor.name)
         self.both = Excerpt.of([*rewrite.replaced, *rewrite.nodes], [*rewrite.results, *new])
         self.result = rewrite.tensor.fact
+        read = (tensor for node in rewrite.replaced for tensor in node.inputs if not tensor.fact.is_known)
+        self.fills = {tensor.name: fill for tensor in read if (fill := tensor.uniform) is not None}
         self.facts = [
             *self.both.inputs.values(),
             *(tensor.fact for node in rewrite.replaced for tensor in node.outputs),
@@ -74,6 +76,8 @@ class _Region:
             if fact.constant:
                 return fact.value()
             shape = [max(1, resolve(dim)) for dim in fact.dims]
+            if name in self.fills:
+                return np.full(shape, self.fills[name], fact.numpy_type)
             if fact.dtype in REALS:
                 return random.standard_normal(shape, np.float32)
             if self.tidies and fact.dtype == self.result.dtype != 0:  # it is moved about, so any values will do

@@ -126,7 +126,11 @@ class Inference:
         if schema := operators.schema(node.op, self.opset):
             is_variadic = schema.max_input > len(schema.inputs) and not node.has_bodies
             given = all(tensor.name for tensor in node.operands[: None if is_variadic else schema.min_input])
-            if not (given and schema.min_input <= node.arity <= schema.max_input and node.outputs):
+            if not (
+                given
+                and schema.min_input <= node.arity <= schema.max_input
+                and 0 < len(node.outputs) <= schema.max_output
+            ):
                 raise InputError(f"Node '{node.label}' has too few or too many operands; export the model again.")
 
     def _constant(self, node: Node) -> Fact:

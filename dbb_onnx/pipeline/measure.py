@@ -135,7 +135,7 @@ def _work(node: Node) -> int:
 
 def _computed(node: Node) -> int:
     """The operands that are computed though they are no data."""
-    return sum(tensor.producer is not None and not tensor.is_data for tensor in node.inputs)
+    return sum(tensor.stored is None and not tensor.is_data for tensor in node.inputs if tensor.name)
 
 
 def _stored_bytes(graph: Graph, tensor: Tensor) -> int:
