@@ -30,13 +30,15 @@ class Cut(NamedTuple):
     second: str
 
 
-def before_abrupt_nodes(first: ModelProto, second: ModelProto) -> list[Cut]:
+def before_abrupt_nodes(first: ModelProto, second: ModelProto, by_order: bool = True) -> list[Cut]:
     """Nodes are paired by the name of their output, or failing that by their order."""
     ours, theirs, cuts = _abrupt(first), _abrupt(second), list[Cut]()
     for op, nodes in theirs.items():
         by_name = {node.output[0]: node for node in ours[op]}
         for position, node in enumerate(nodes):
-            twin = by_name.get(node.output[0]) or (ours[op][position] if len(ours[op]) == len(nodes) else None)
+            twin = by_name.get(node.output[0]) or (
+                ours[op][position] if by_order and len(ours[op]) == len(nodes) else None
+            )
             cuts += map(Cut, twin.input if twin else (), node.input)
     return _usable(cuts, first, second)
 
@@ -47,7 +49,7 @@ def after_changed_nodes(first: ModelProto, second: ModelProto) -> list[Cut]:
     changed = [
         Cut(name, name) for name, node in ours.items() if name in theirs and _recipe(node) != _recipe(theirs[name])
     ]
-    return _usable([*changed, *before_abrupt_nodes(first, second)], first, second)
+    return _usable([*changed, *before_abrupt_nodes(first, second, by_order=False)], first, second)
 
 
 def behind_saturation(first: ModelProto, second: ModelProto, output: str) -> Cut | None:

@@ -1,6 +1,6 @@
 """Seeded inputs for a model. Which sizes and values to try is read off its graph."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 from itertools import islice, product
 from math import prod
@@ -25,6 +25,7 @@ MOST_SETTINGS = 8
 
 class Range(Enum):
     UNIT = "unit noise"
+    QUIET = "noise of spread 0.1"
     PIXELS = "values of 0 to 255"
     IMPLIED = "the values that its first shift and scale imply"
 
@@ -46,6 +47,7 @@ class Feeds:
         self.uses = {name: uses_of(graph, name) for name in self.facts}
         self.tables = {name: {key: t.fact for key, t in uses.tables.items()} for name, uses in self.uses.items()}
         self.first_rows: dict[str, Array] = {}  # of its tables, that an input is to pick before any other
+        self.left_out: Collection[Range] = ()  # unit noise takes their place
         self.sizes = InputSizes(graph, self.facts.keys() - context.input_shapes.keys())
         self._shapes = {name: context.input_shapes[name] for name in self.facts if name in context.input_shapes}
         self.settings = _combinations({name: values for name in self.facts if (values := self._choices(name))})
@@ -81,6 +83,7 @@ class Feeds:
 
     def make(self, trial: Trial) -> Feed:
         random = np.random.default_rng([list(Range).index(trial.values), trial.setting, trial.draw])
+        trial = trial._replace(values=Range.UNIT) if trial.values in self.left_out else trial
         return self.given | {name: self._generate(name, trial, random) for name in self.facts}
 
     def _generate(self, name: str, trial: Trial, random: np.random.Generator) -> Array:
@@ -100,7 +103,7 @@ class Feeds:
             values = _reals(trial.values, shape, uses.mean, uses.spread, random)
         elif fact.dtype in (TensorProto.UINT8, TensorProto.INT8):
             values = random.integers(0, 256, shape, np.uint8)
-        elif trial.values is Range.UNIT:  # masks and lengths, for which one is the safest value
+        elif trial.values in (Range.UNIT, Range.QUIET):  # masks and lengths, for which one is the safest value
             values = np.ones(shape, np.int8)
         elif len(shape) < 2 and fact.dtype != TensorProto.BOOL and self.sizes.lengths:
             values = np.full(shape, trial.sizes[self.sizes.lengths[0]] if trial.values is Range.PIXELS else 2)
@@ -125,8 +128,8 @@ def _reals(
     if kind is Range.PIXELS:
         return random.integers(0, 256, shape, np.uint8)
     noise = random.standard_normal(shape, np.float32)
-    if kind is Range.UNIT:
-        return noise
+    if kind is not Range.IMPLIED:
+        return noise / 10 if kind is Range.QUIET else noise
     is_implied = np.any(mean) or np.any(spread != 1)
     return noise * spread + mean if is_implied else noise * 8  # wide enough to meet a Clip on either side
 

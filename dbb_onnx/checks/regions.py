@@ -22,6 +22,7 @@ from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.constants import has_effects
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import REALS, Fact
+from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.record import Mismatch, Verification
@@ -100,6 +101,16 @@ class _Region:
         return symbols
 
 
+def _runs_alone(graph: Graph, node: Node) -> bool:
+    """Not if it draws numbers, nor if sizes round it have just turned out equal and still go by two symbols."""
+    if node.op == "Constant" or has_effects(node):
+        return False
+    if all(tensor.fact.sizes is None for tensor in (*node.inputs, *node.outputs)):
+        return True
+    now, known = graph.context.inference.outputs(node)[0], node.outputs[0].fact
+    return now.shape == known.shape and (known.sizes is None or np.array_equal(now.sizes, known.sizes))  # type: ignore[arg-type]
+
+
 class RegionCheck:
     """Records what it finds in `verification`."""
 
@@ -115,8 +126,8 @@ class RegionCheck:
     def add(self, graph: Graph, rewrites: Sequence[Rewrite]) -> None:
         self._opsets = graph.context.model.opset_import
         for rewrite in (rewrite for rewrite in rewrites if rewrite.results and rewrite.tensor.producer):
-            if rewrite.tidies and any(node.op == "Constant" or has_effects(node) for node in rewrite.replaced):
-                continue  # it computes nothing, or would draw other numbers
+            if rewrite.tidies and not all(_runs_alone(graph, node) for node in rewrite.replaced):
+                continue
             region = _Region(graph, rewrite)
             if region.tidies:
                 if region.elements > LARGEST_TIDIED or (signature := region.signature) in self._seen:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import islice
+from math import inf, isnan
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from dbb_onnx.errors import Refusal
 
 MOST_RETRIES = 24  # sizes tried for each variation
 MOST_DRAWS, SPARE_WORK = 48, 300_000_000  # multiply-adds
+BLOW_UP = 1e12  # times its usual outputs
 RESERVE = 3  # runs of the usual length that each trial must leave time for: the other model's, and a second look
 
 
@@ -30,8 +32,10 @@ class Trials:
         self.feeds, self.original, self.bench = feeds, original, original.bench
         self.samples = [self._usual()]
         self.seconds = original.last_seconds
-        self._is_finite = _is_finite(self.samples[0].expected)
+        self._usual_peak = _peak(self.samples[0].expected)
         if feeds.facts:
+            if self._usual_peak > BLOW_UP and self._try([self.samples[0].trial._replace(values=Range.QUIET)]):
+                self._usual_peak = min(self._usual_peak, _peak(self.samples[-1].expected))
             self._vary()
             self._repeat()
 
@@ -98,7 +102,7 @@ class Trials:
         return False
 
     def _try(self, trials: Iterable[Trial]) -> bool:
-        """Keep the first on which the original runs. One that overflows it is outside what it was made for."""
+        """Keep the first on which the original runs. One that blows it up is outside what it was made for."""
         for trial in trials:
             if not self._has_time():
                 break
@@ -107,7 +111,7 @@ class Trials:
             except Refusal:
                 continue
             (outcome,) = self.original([feed], min(self.bench.seconds_left / 4, 1 + 8 * self.seconds))
-            if isinstance(outcome, dict) and (_is_finite(outcome) or not self._is_finite):
+            if isinstance(outcome, dict) and _peak(outcome) <= BLOW_UP * max(self._usual_peak, 1):
                 self.samples.append(Sample(trial, feed, outcome))
                 return True
             if isinstance(outcome, dict | runtime.TimeLimit):
@@ -115,5 +119,8 @@ class Trials:
         return False
 
 
-def _is_finite(values: Values) -> bool:
-    return all(np.isfinite(array).all() for array in arrays_in(list(values.values())) if array.dtype.kind == "f")
+def _peak(values: Values) -> float:
+    """The largest magnitude, where NaN counts as infinite."""
+    reals = (array for array in arrays_in(list(values.values())) if array.dtype.kind == "f")
+    peaks = (float(np.abs(array).max(initial=0)) for array in reals)
+    return max((inf if isnan(peak) else peak for peak in peaks), default=0.0)

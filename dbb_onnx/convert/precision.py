@@ -10,7 +10,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from dbb_onnx.checks import cuts
 from dbb_onnx.checks.compare import compare
-from dbb_onnx.checks.feeds import Feeds
+from dbb_onnx.checks.feeds import Feeds, Range
 from dbb_onnx.checks.runner import Bench, Outcome, Runner, Subject
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.trials import Trials
@@ -24,12 +24,14 @@ from dbb_onnx.runtime import RunError
 LARGEST = 65504 / 2  # leaves room for inputs that were not tried
 SMALLEST = 2.0**-14  # below it, float16 loses digits
 SHARE = 1 / 2  # of the tolerance, since other inputs and providers round differently
+DRIVEN = 4  # times the values inside the model that unit noise gives
 MOST_TRIES = 32
 log = logging.getLogger("dbb_onnx")
 
 
-def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelProto, list[str]]:
-    """The model, and sentences on what stayed float32."""
+def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelProto, list[str], set[Range]]:
+    """The model, sentences on what stayed float32, and the ranges of inputs that it was not made for."""
+    too_wide: set[Range] = set()
     nodes = list(filter(computes_floats, graph.nodes))
     possible = [half for node in nodes if (half := as_half(node, graph.context.opset))]
     too_large, too_small, safe, chosen = list[Node](), list[Node](), list[Half](), list[Half]()
@@ -48,7 +50,7 @@ def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelPro
                 too_small.append(half.node)
             else:
                 safe.append(half)
-        chosen = gauge.harmless(safe)
+        chosen, too_wide = gauge.harmless(safe), gauge.too_wide
     lossy, able = {half.node for half in safe} - {half.node for half in chosen}, {half.node for half in possible}
     reasons = {
         "values that could overflow": too_large,
@@ -60,7 +62,11 @@ def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelPro
     sentences += [f"Kept in float32 for {reason}: {_listed(kept)}." for reason, kept in reasons.items() if kept]
     if feeds.facts and 4 * (len(too_large) + len(lossy)) > len(nodes):
         sentences.append("That was measured on generated inputs, up to 255; real ones with --inputs may allow more.")
-    return converted(graph, chosen), sentences
+    if too_wide:
+        sentences.append(
+            "Inputs far larger than the model is made for were used to find overflow, and not to judge accuracy."
+        )
+    return converted(graph, chosen), sentences, too_wide
 
 
 def _listed(nodes: Sequence[Node]) -> str:
@@ -75,7 +81,7 @@ def _listed(nodes: Sequence[Node]) -> str:
 
 class _Gauge:
     def __init__(self, graph: Graph, feeds: Feeds, settings: Settings) -> None:
-        self.graph, self.settings = graph, settings
+        self.graph, self.settings, self.too_wide = graph, settings, set[Range]()
         self.subject = Subject(graph.context.model, graph.context.storage, count(graph))
         self.bench = Bench("cpu", settings, (), set(graph.tensors), settings.seconds, [])
         tolerance = settings.tolerance([TensorProto.FLOAT16])
@@ -102,11 +108,19 @@ class _Gauge:
             placed.append((place, helper.make_node("ReduceMax", [size], [probe], keepdims=0)))
         del model.graph.node[:]
         model.graph.node.extend(node for _, node in sorted(placed, key=lambda pair: pair[0]))
+        typical = []
         for outcome in self._run(model):
             if isinstance(outcome, RunError):
                 raise outcome
+            typical.append(np.median([outcome[probe] for probe in probes.values()] or [0]))
             for name, probe in probes.items():
                 peaks[name] = float(np.maximum(peaks.get(name, 0), outcome[probe]))
+        # Inputs far larger than a model was made for must not overflow it, but say nothing of its accuracy.
+        pairs = zip(self.samples, typical, strict=True)
+        self.too_wide = {sample.trial.values for sample, peak in pairs if peak > DRIVEN * max(typical[0], 1)} - {
+            Range.UNIT
+        }
+        self.samples = [sample for sample in self.samples if sample.trial.values not in self.too_wide]
         return peaks
 
     def harmless(self, halves: list[Half]) -> list[Half]:

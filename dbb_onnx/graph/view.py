@@ -170,6 +170,7 @@ class Graph:
         for old, new in rewrite.results.items():
             if new in made:
                 new.successor = old
+                old.fact = new.fact if old.fact.shape is None else old.fact
                 stale += [self._release(old), old]
             elif not new.name:
                 stale += [self._release(old), old]

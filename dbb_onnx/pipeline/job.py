@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from onnx import ModelProto
 
-from dbb_onnx.checks.feeds import Feeds
+from dbb_onnx.checks.feeds import Feeds, Range
 from dbb_onnx.checks.given import Feed, Inputs, fixed_in_second, named, read_inputs
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.runner import Subject
@@ -58,6 +58,7 @@ class Job:
         self.source = self.prepared.model
         self.feed: Feed = read_inputs(inputs, self.source)
         self.feeds: Feeds | None = None
+        self._too_wide: set[Range] = set()
         self.shapes = {
             **named(rewriting.input_shapes, self.source),
             **{name: array.shape for name, array in self.feed.items()},
@@ -121,7 +122,7 @@ class Job:
         from dbb_onnx.convert.precision import to_float16
 
         settings = settings or Settings(["cpu"], (), None, None, False, SECONDS)
-        model, sentences = to_float16(self.view(result.model), self._source_feeds(), settings)
+        model, sentences, self._too_wide = to_float16(self.view(result.model), self._source_feeds(), settings)
         result.report.conversions += sentences
         result.report.after = count(self.view(model))
         return Result(model, result.report)
@@ -145,6 +146,7 @@ class Job:
             else:
                 graph = Graph(model.graph, self._context_of(model))
                 counts, feeds = count(graph), Feeds(graph, self.feed)
+            feeds.left_out = self._too_wide
             comparisons = compare_models(Subject(model, self.storage, counts), second, settings, feeds, handed)
             if any(each.compared or each.mismatches for each in comparisons):
                 for each in comparisons if note else ():

@@ -40,8 +40,12 @@ class Effect:
     @property
     def is_progress(self) -> bool:
         """Fewer operations on data; else less work; then fewer nodes, or links among sizes; then bytes."""
-        nodes = len(self.added) - len(self.removed)
-        return (self._change(_operations) or self._change(_work) or nodes or self._change(_computed) or self.bytes) < 0
+        if operations := self._change(_operations):
+            return operations < 0
+        # A rewrite that changes no arithmetic changes no work, whatever the guesses at symbolic sizes say.
+        if not self.rewrites[0].tidies and (work := self._change(_work)):
+            return work < 0
+        return (len(self.added) - len(self.removed) or self._change(_computed) or self.bytes) < 0
 
     @property
     def grows_for_nothing(self) -> bool:
