@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import operators, ops, optimized, parse, run
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
@@ -182,6 +182,8 @@ def moving_graph(seed):
     return mover.model(outputs or [mover.node("Sin", "x")]), [{"x": values["x"]} for values in mover.values]
 
 
+@example(1676)
+@example(1012)
 @given(st.integers(0, 2**32))
 def test_cleaning_up_keeps_results_adds_no_node_and_settles(seed):
     model, feeds = moving_graph(seed)

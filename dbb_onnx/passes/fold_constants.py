@@ -5,6 +5,7 @@ from onnx import numpy_helper
 from dbb_onnx.algebra.size import Dim, Size, is_static
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph.facts import INDICES
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
@@ -17,6 +18,8 @@ def fold(node: Node, graph: Graph) -> Rewrite | None:
     needed = [tensor for tensor in node.outputs if tensor.is_needed]
     if node.op == "Constant" or not needed or not all(tensor.fact.constant for tensor in needed):
         return None
+    if graph.context.inference.has_disputes and any(tensor.fact.dtype in INDICES for tensor in needed):
+        return None  # a stored size or bound could lead ONNX's inference to its wrong answer as the model loads
     if not _is_storable(node):
         raise Refusal("storing its result would make the file larger")
     if any(tensor.name in graph.inner_names for tensor in needed):

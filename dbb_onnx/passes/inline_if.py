@@ -9,7 +9,8 @@ from dbb_onnx.passes.base import Pass
 
 
 def inline(node: Node, graph: Graph) -> Rewrite | None:
-    if (condition := node.inputs[0].scalar) is None:
+    # An If hides shapes from ONNX's inference, which must not see more of a model that it is wrong about.
+    if (condition := node.inputs[0].scalar) is None or graph.context.inference.has_disputes:
         return None
     proto, fresh_name = node.attributes["then_branch" if condition else "else_branch"], graph.context.fresh_name
     branch = Graph(proto, graph.context, graph)

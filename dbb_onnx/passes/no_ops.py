@@ -38,7 +38,8 @@ def passed_on(node: Node) -> Tensor | None:
         chosen = node.inputs[1 if condition else 2]
         return chosen if result.shape is not None and chosen.fact.shape == result.shape else None
     elif node.op == "Concat":
-        filled = [t for t in node.inputs if not t.fact.shape or t.fact.shape[node.attributes["axis"]] != 0]
+        axis = node.attributes["axis"]
+        filled = [tensor for tensor in node.inputs if (tensor.fact.shape or ())[axis:][:1] != (0,)]
         return filled[0] if len(filled) == 1 else None
     return data if _changes_nothing(node) else None
 
