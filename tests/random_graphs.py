@@ -209,6 +209,48 @@ def _any_node(sketch, data):
         sketch.affine(data)
 
 
+def spelled_sum(seed):
+    """Branches that are one Conv, behind Pads of one kind and operators that do nothing, summed in any spelling."""
+    sketch = Sketch(seed)
+    sketch.opset = sketch.pick([13, 17, 19])
+    channels, mode = (
+        sketch.channels("x"),
+        sketch.pick(["constant", "reflect", "edge", "wrap"][: 3 + sketch.opset // 19]),
+    )
+
+    def whole(*values):
+        return sketch.constant(values, np.int64)
+
+    def branch(reach):
+        sides = [0, 0, *[reach] * sketch.axes] * 2
+        larger = sketch.resized("x", lengths=sketch.shapes["x"][:, 2:] + 2 * reach)
+        wide = sketch.node("Pad", ["x", whole(*sides)], larger, mode=mode) if reach else "x"
+        result = sketch.conv(wide, channels, 2 * reach + 1, 0, 0)
+        return sketch.pick(
+            [
+                lambda: result,
+                lambda: sketch.node("LeakyRelu", [result], alpha=1.0),
+                lambda: sketch.node("PRelu", [result, sketch.constant(np.ones((channels, *[1] * sketch.axes)))]),
+                lambda: sketch.node("Clip", [result]),
+            ]
+        )()
+
+    def narrow_shortcut():
+        sides = [0, 1, *[0] * sketch.axes, 0, 0, *[0] * sketch.axes]
+        return sketch.node("Pad", [sketch.conv("x", channels - 1, 1, 0, 0), whole(*sides)], sketch.shapes["x"])
+
+    makers = [lambda: branch(0), lambda: branch(1), lambda: "x", narrow_shortcut]
+    branches = [branch(sketch.pick([1, 2])), *(sketch.pick(makers)() for _ in range(sketch.pick([1, 2, 3])))]
+    if sketch.chance(0.5):
+        axis = sketch.pick([0, -1])
+        stack = sketch.node("Concat", [sketch.node("Unsqueeze", [each, whole(axis)]) for each in branches], axis=axis)
+        return sketch.model([sketch.node("ReduceSum", [stack, whole(axis)], keepdims=0)])
+    total = sketch.node("ConstantOfShape", [sketch.node("Shape", ["x"])])
+    for each in branches:
+        total = sketch.node("Add", [total, each])
+    return sketch.model([total])
+
+
 def _node_beyond_blocks(sketch, data):
     channels, shape, axes = sketch.channels(data), sketch.shapes[data], sketch.axes
     kind = sketch.pick(

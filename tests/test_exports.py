@@ -1,5 +1,7 @@
 """Real files from both PyTorch exporters, with the ring in each spelling."""
 
+import re
+
 import onnx
 import pytest
 import torch
@@ -67,11 +69,12 @@ def test_each_block_becomes_one_conv(surround, dynamo, axes, tmp_path):
     assert all(node.name.split("/")[-2] in "02" for node in result.graph.node if node.op_type == "Conv")
 
 
-def test_a_model_that_runs_only_at_its_traced_size_merges_with_that_size(tmp_path):
+def test_a_model_that_runs_only_at_its_traced_size_merges_with_no_option(tmp_path):
     model = export(by_assignment, tmp_path / "net.onnx", False, (0, 2, 3))
-    assert "--input-shape" in reasons(model)
+    misfit = optimize(model, input_shapes={"x": (1, 3, 32, 32)}).report
+    assert re.search(r"20\D+24", str(misfit.verification))
 
-    result = optimize(model, input_shapes={"x": SHAPE}, strict=True).model
+    result = optimize(model, strict=True).model
     assert ops(result) == {"Conv": 2, "Relu": 2}
     x = torch.randn(3, 3, 13, 31)
     assert_close([network()(x).detach().numpy()], run(result, {"x": x.numpy()}))

@@ -4,7 +4,7 @@ import onnx
 from helpers import assert_close, ops, run
 from hypothesis import example, given
 from hypothesis import strategies as st
-from random_graphs import any_graph, one_block
+from random_graphs import any_graph, one_block, spelled_sum
 
 from dbb_onnx import apply_passes, optimize
 
@@ -62,6 +62,13 @@ def test_any_graph_keeps_its_results_and_gets_no_dearer(seed):
 @given(seeds)
 def test_a_block_becomes_one_conv(seed):
     assert ops(checked(*one_block(seed))) == {"Conv": 1}
+
+
+@given(seeds)
+def test_a_sum_in_any_spelling_becomes_one_conv(seed):
+    found = ops(checked(*spelled_sum(seed)))
+    assert found["Conv"] == 1
+    assert found.keys() <= {"Conv", "Pad"}
 
 
 @example(10341969)

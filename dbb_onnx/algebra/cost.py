@@ -15,7 +15,7 @@ ELEMENT = 4.0  # reading or writing one number
 WEIGHT = 4.0  # fetching one weight
 BYTE = 4.0  # the time that each run must save for a byte to be added to the file
 LANES = 8  # a dense Conv works on whole vectors of output channels
-GROUP_LANES = 16  # a group narrower than this takes as long as one this wide
+NARROWEST = 16  # a Conv or a group with fewer output channels takes as long as one with this many
 DEPTHWISE = 1.8  # one multiply-add of a depthwise Conv, which reuses nothing that it loads
 UNBLOCKED = 1.4  # the penalty outside the blocked channel layout, which needs channels in fours
 
@@ -32,11 +32,12 @@ def convolution(
     """`steps` is the number of places where the kernel is applied."""
     if groups == 1:
         fan_out, is_blocked = _whole_vectors(fan_out), fan_in < LANES or fan_in % 4 == 0
-        per_tap = fan_in * fan_out * (1.0 if is_blocked else UNBLOCKED)
+        per_tap = fan_in * max(fan_out, NARROWEST) * (1.0 if is_blocked else UNBLOCKED)
     elif fan_in == fan_out == 1 and groups % 4 == 0:
         per_tap = groups * DEPTHWISE
-    else:
-        per_tap = groups * fan_in * max(fan_out, GROUP_LANES)
+    else:  # outside the blocked layout, each group is a matrix product in whole strips
+        is_blocked = fan_in % LANES == fan_out % LANES == 0
+        per_tap = groups * fan_in * (max(fan_out, NARROWEST) if is_blocked else -(-fan_out // NARROWEST) * NARROWEST)
     traffic = _whole_vectors(groups * fan_in) * pixels_in + _whole_vectors(groups * fan_out) * pixels_out
     return NODE + taps * (per_tap * steps + WEIGHT * groups * fan_in * fan_out) + ELEMENT * traffic
 

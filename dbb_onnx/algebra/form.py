@@ -23,6 +23,7 @@ class Move(Enum):
     COMPOSE = auto()
     ALIGN = auto()
     FOLD_FORWARD = auto()
+    SHARE_PAD = auto()
     THROUGH_CONCAT = auto()
     DROP_CHANNELS = auto()
     BORDER_TERM = auto()
@@ -66,6 +67,13 @@ class Form:
         term = Term(source, Filter.unit(source.channels, (POINT,) * len(source.lengths)))
         bias = Lazy(Bias.zeros, source.channels)
         return Form((term,), bias, 0, source.layout, source.batch, source.channels, source.lengths, epsilon)
+
+    def constant(self, values: Array | float, channels: int | None = None) -> "Form":
+        """A tensor of this extent that is one number, or one for each channel."""
+        channels = channels or self.channels
+        bias = Lazy(Bias.of, np.broadcast_to(values, channels), keep=True)
+        biased = (1 << channels) - 1 if np.any(values) else 0
+        return Form((), bias, biased, self.layout, self.batch, channels, self.lengths, self.epsilon)
 
     def per_channel(self, constant: Array) -> Array:
         """A constant that is broadcast against this tensor, as one value for each channel."""
@@ -208,6 +216,8 @@ class Form:
 
     def unbiased(self) -> "Form":
         """The same tensor, with its bias written as a Conv of ones. Zeros can then pad it."""
+        if not self.terms:
+            raise Refusal("")
         source, part = self.terms[0]
         if not windows.is_pointwise(part.window) or source.ones:
             raise Refusal("its bias varies by position, and the size that it would need is not known")

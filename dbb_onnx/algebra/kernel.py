@@ -3,7 +3,7 @@
 Everything is float64, and is rounded once by `rounded`. No function changes its arguments.
 """
 
-from math import gcd
+from math import gcd, prod
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra.size import guess
 from dbb_onnx.algebra.window import Window
 from dbb_onnx.algebra.wiring import Wiring
 from dbb_onnx.errors import Refusal
@@ -129,3 +130,19 @@ def rounded(array: Array, dtype: DTypeLike, kernel: bool = True) -> Array:
         if (errors > limit * norms[faint]).any():
             raise Refusal(f"a merged kernel is too small to keep its value in {np.dtype(dtype).name}")
     return result
+
+
+def as_matrix(weight: Array, window: Window, lengths: tuple[int, ...]) -> Array:
+    """A convolution of a map of these lengths, as a weight with one tap whose channels are channels times pixels."""
+    matrix = weight
+    for axis, length in zip(window, lengths, strict=True):
+        places = (
+            np.arange(guess(axis.output(length)))[:, None] * axis.stride
+            + axis.start
+            + np.arange(axis.taps) * axis.dilation
+        )
+        matrix = np.tensordot(
+            matrix, places[:, :, None] == np.arange(length), (2, 1)
+        )  # adds an output and an input axis
+    outputs, inputs = range(2, matrix.ndim, 2), range(3, matrix.ndim, 2)
+    return matrix.transpose(0, *outputs, 1, *inputs).reshape(-1, weight.shape[1] * prod(lengths))

@@ -67,7 +67,7 @@ def lower(form: Form) -> Step | None:
         pieces.setdefault(term.filter.wiring.writes, []).append(term)
     whole = pieces.pop(everything, [])
     if not pieces:
-        return _sum(form, whole, everything, [], biased=True)
+        return _sum(form, whole, everything, [], biased=True) if whole else None
 
     tiles = sorted(pieces, key=lambda channels: channels.start)
     if [0, *(tile.stop for tile in tiles)] != [*(tile.start for tile in tiles), form.channels]:

@@ -18,6 +18,7 @@ from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.view import Graph
+from dbb_onnx.report.wording import spelled_shapes
 
 KNOB_ELEMENTS = 4  # an input this small, beside a larger one, is a setting such as a speed or a sample rate
 MOST_SETTINGS = 8
@@ -50,6 +51,16 @@ class Feeds:
         self.left_out: Collection[Range] = ()  # unit noise takes their place
         self.sizes = InputSizes(graph, self.facts.keys() - context.input_shapes.keys())
         self._shapes = {name: context.input_shapes[name] for name in self.facts if name in context.input_shapes}
+        self.notes: list[str] = []
+        demands = InputSizes(graph, self._shapes)
+        for name, shape in self._shapes.items():
+            fitting = tuple(map(demands.fitting, self.facts[name].shape or shape, shape))
+            if fitting != shape:
+                self._shapes[name], (wrong, right) = (
+                    fitting,
+                    spelled_shapes({name: [*shape]}) + spelled_shapes({name: [*fitting]}),
+                )
+                self.notes.append(f"the original does not run at {wrong}, so it was compared at {right}, where it does")
         self.settings = _combinations({name: values for name in self.facts if (values := self._choices(name))})
 
     def _choices(self, name: str) -> list[float]:

@@ -1,12 +1,14 @@
 """Sizes for a model's symbolic axes: first those that its graph asks for, and then others to try."""
 
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from dbb_onnx.algebra.size import Dim, Size, Symbol, guess
+from dbb_onnx.algebra.wiring import overlap
 from dbb_onnx.graph.facts import INDICES
 from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.shapes import baked_sizes
 from dbb_onnx.graph.view import Graph
 
 COMMON = (
@@ -47,12 +49,14 @@ class Extent:
     is_batch: bool = False
     least: int = 1  # with which no tensor is empty
     stride: int = 1  # of the coarsest tensor
-    exact: list[int] = field(default_factory=list)  # with which it meets a fixed size
+    exact: range = range(0)  # with which it meets a fixed size
 
     @property
     def usual(self) -> int:
-        if self.exact or self.is_batch:
-            return self.exact[0] if self.exact else self.likely
+        if self.exact:
+            return max(self.exact[:4096], key=lambda size: size & -size)  # the roundest
+        if self.is_batch:
+            return self.likely
         size = self.likely if self.likely >= self.least + self.stride else self.least + 3 * self.stride
         return size + -size % self.stride
 
@@ -86,6 +90,8 @@ class InputSizes:
         for dim in (dim for tensor in node.outputs for dim in tensor.fact.shape or ()):
             if isinstance(dim, Size) and (extent := self.of_symbol.get(dim.symbol)):
                 extent.least, extent.stride = max(extent.least, dim.solve(1)), max(extent.stride, dim.divisor)
+        for pair in baked_sizes(node).items():
+            self._meet(pair)
         shapes = [tensor.fact.shape or () for tensor in node.operands]
         if node.op in MEETING:
             for column in zip(*map(reversed, filter(None, shapes)), strict=False):
@@ -102,13 +108,18 @@ class InputSizes:
         fixed = max((dim for dim in dims if isinstance(dim, int)), default=1)
         for dim in dims:
             if fixed > 1 and isinstance(dim, Size) and (extent := self.of_symbol.get(dim.symbol)):
-                least = dim.solve(fixed)
-                extent.exact.append(least + -least % dim.divisor)
+                fitting = range(dim.solve(fixed), dim.solve(fixed + 1))
+                extent.exact = overlap(extent.exact or fitting, fitting) or extent.exact
 
     def resolve(self, dim: Dim, sizes: Sizes) -> int:
         return (
             sizes[self.of_symbol[dim.symbol]] if isinstance(dim, Size) and dim.symbol in self.of_symbol else guess(dim)
         )
+
+    def fitting(self, dim: Dim, given: int) -> int:
+        """The given size, unless the graph insists on another."""
+        extent = self.of_symbol.get(dim.symbol) if isinstance(dim, Size) else None
+        return extent.usual if extent and extent.exact and given not in (1, *extent.exact[:4096]) else given
 
     def search(self) -> Iterator[Sizes]:
         """The likeliest first."""

@@ -24,6 +24,7 @@ from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import REALS, Fact
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.shapes import baked_sizes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.record import Mismatch, Verification
 
@@ -41,14 +42,21 @@ class _Region:
     def __init__(self, graph: Graph, rewrite: Rewrite) -> None:
         self.place, self.name, self.channel_axis = graph.place, rewrite.tensor.name, rewrite.channel_axis
         self.author, self.tidies = rewrite.author, rewrite.tidies
-        self.old = Excerpt.of(rewrite.replaced, rewrite.results)
+        nodes = rewrite.replaced if rewrite.tidies else _with_their_positions(rewrite.replaced)
+        self.old = Excerpt.of(nodes, rewrite.results)
         self.folded = {old.name: new.fact for old, new in rewrite.results.items() if not new.name}
         self.pairs = {old.name: new.name for old, new in rewrite.results.items()}
         new = (tensor for tensor in rewrite.results.values() if tensor.name)
-        self.both = Excerpt.of([*rewrite.replaced, *rewrite.nodes], [*rewrite.results, *new])
+        self.both = Excerpt.of([*nodes, *rewrite.nodes], [*rewrite.results, *new])
         self.result = rewrite.tensor.fact
+        self.baked = {size: value for node in rewrite.replaced for size, value in baked_sizes(node).items()}
         read = (tensor for node in rewrite.replaced for tensor in node.inputs if not tensor.fact.is_known)
         self.fills = {tensor.name: fill for tensor in read if (fill := tensor.uniform) is not None}
+        self.rows = {
+            node.inputs[1].name: guess(node.inputs[0].fact.dims[0])
+            for node in nodes
+            if node.op == "Gather" and node.inputs[0].fact.constant and node.attributes.get("axis", 0) == 0
+        }
         self.facts = [
             *self.both.inputs.values(),
             *(tensor.fact for node in rewrite.replaced for tensor in node.outputs),
@@ -79,6 +87,8 @@ class _Region:
             shape = [max(1, resolve(dim)) for dim in fact.dims]
             if name in self.fills:
                 return np.full(shape, self.fills[name], fact.numpy_type)
+            if name in self.rows:
+                return random.integers(0, self.rows[name], shape).astype(fact.numpy_type)
             if fact.dtype in REALS:
                 return random.standard_normal(shape, np.float32)
             if self.tidies and fact.dtype == self.result.dtype != 0:  # it is moved about, so any values will do
@@ -93,12 +103,24 @@ class _Region:
         """Values for the symbols that make the result small, and unrelated sizes equal where they meet."""
         dims = self.result.shape or ()
         wanted = [dim if isinstance(dim, int) else SIDE + axis if axis else 2 for axis, dim in enumerate(dims)]
-        symbols: dict[Symbol, int] = {}
+        finest_last = sorted(self.baked, key=lambda size: -size.divisor)
+        symbols = {size.symbol: size.solve(self.baked[size]) for size in finest_last}
         for fact in reversed(self.facts):
             for dim, size in zip(fact.shape or (), wanted, strict=False):
                 if isinstance(dim, Size):
                     symbols.setdefault(dim.symbol, dim.solve(size))
         return symbols
+
+
+def _with_their_positions(nodes: Sequence[Node]) -> list[Node]:
+    """Random numbers would not do for the positions of a ScatterND, so the nodes that compute them come too."""
+    found = dict.fromkeys(nodes)
+    pending = [node.inputs[1] for node in nodes if node.op == "ScatterND"]
+    for tensor in pending:
+        if not tensor.fact.is_known and (maker := tensor.producer) and maker not in found:
+            found[maker] = None
+            pending += maker.inputs
+    return list(found)
 
 
 def _runs_alone(graph: Graph, node: Node) -> bool:

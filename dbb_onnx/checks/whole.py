@@ -76,6 +76,7 @@ class _Comparer:
         self.bench = Bench(comparison.provider, settings, widened, shared, settings.seconds, comparison.notes)
 
     def compare(self, feeds: Feeds, handed: Sequence[str]) -> None:
+        self.comparison.notes += feeds.notes
         feeds.aim_at_differences(self.second.model, self.second.storage, self.first.storage)
         with Runner(self.first, self.bench) as original:
             try:

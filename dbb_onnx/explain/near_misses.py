@@ -9,6 +9,7 @@ from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.form import BorderRefusal, Form, Move
 from dbb_onnx.algebra.term import Kind, Term
 from dbb_onnx.errors import Refusal
+from dbb_onnx.explain.branches import has_weights, unmerged_branches
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.operators import FILTER_OPS
 from dbb_onnx.graph.view import Graph
@@ -38,6 +39,8 @@ def near_misses(
         ]
     for node, miss in misses:
         found.setdefault(node, miss)
+    if planner:
+        found.update(unmerged_branches(graph, planner.linear, found).items())
     return [replace(found[node], node=node.label, op=str(node.op)) for node in graph.nodes if node in found]
 
 
@@ -68,11 +71,7 @@ def _is_by_a_filter(node: Node) -> bool:
     ]
     near += [tensor.producer for other in near if other and other.op in AFFINE_OPS for tensor in other.inputs]
     near += [reader for tensor in node.inputs if tensor.is_data for reader in tensor.readers[:LONGEST_BRANCH]]
-    return any(other and _has_weights(other) for other in near)
-
-
-def _has_weights(node: Node) -> bool:
-    return node.op in FILTER_OPS and (node.op.startswith("Conv") or not all(t.is_data for t in node.inputs[:2]))
+    return any(other and has_weights(other) for other in near)
 
 
 def _is_routine(node: Node) -> bool:

@@ -13,11 +13,12 @@ import onnx_graphsurgeon as gs
 from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx_graphsurgeon.util.misc import SynchronizedList
 
+from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.protos import CONTROL_FLOW, STANDARD_DOMAINS
 from dbb_onnx.graph import operators
-from dbb_onnx.graph.facts import SMALL, Fact
+from dbb_onnx.graph.facts import Fact
 
 UNKNOWN = Fact()
 
@@ -79,7 +80,7 @@ class Tensor(_ByIdentity, gs.Variable):
                 values.add(0.0 if fill is None else float(numpy_helper.to_array(fill).item()))
             elif node and node.op in operators.REARRANGING:
                 pending += node.inputs if node.op == "Concat" else node.inputs[:1]
-            elif tensor.fact.constant and tensor.fact.elements <= SMALL**2:
+            elif tensor.fact.constant and tensor.fact.elements <= limits.FOLDED_ELEMENTS:
                 with suppress(Refusal):
                     array = tensor.value()
                     if array.size and array.flat[0] == array.flat[-1] and (array == array.flat[0]).all():

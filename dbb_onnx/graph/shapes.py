@@ -216,3 +216,15 @@ SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
     "ConstantOfShape": lambda node: tuple(_target(node.inputs[0])),
     "Where": _elementwise,
 }
+
+
+def baked_sizes(node: Node) -> dict[Size, int]:
+    """The values that symbolic sizes must have for a constant to be reshaped to them, as a trace leaves behind."""
+    if node.op not in ("Reshape", "Expand") or node.obstacle or not node.inputs[0].fact.constant:
+        return {}
+    have, wanted = node.inputs[0].fact.dims, node.inputs[1].fact.sizes
+    if wanted is None or wanted.shape != (len(have),):
+        return {}
+    pairs = [(size, guess(dim)) for size, dim in zip(wanted, have, strict=True) if node.op == "Reshape" or dim != 1]
+    fits = all(isinstance(size, Size) or size == dim for size, dim in pairs)
+    return {size: dim for size, dim in pairs if fits and isinstance(size, Size)}

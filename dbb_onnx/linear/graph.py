@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
+from math import isfinite
 from typing import TypeAlias
 
 from dbb_onnx.algebra.term import Layout
@@ -12,6 +13,7 @@ from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import FILTER_RULES
 from dbb_onnx.linear.fused import fused_nodes
 from dbb_onnx.linear.op import LinearOp, Rule
+from dbb_onnx.linear.pads import crops_of_pads
 
 # For each operator, its rules in order, each with the name of its pass.
 Rules: TypeAlias = Mapping[str, Sequence[tuple[str, Rule]]]
@@ -25,6 +27,8 @@ class LinearGraph:
         self.pinned: set[Tensor] = set()  # must stay, because something that is not linear needs them
         self.refusals: dict[Node, Refusal] = {}
         self.fused = graph.memo(fused_nodes)
+        self.fills: dict[Tensor, float] = {}  # operands that are one number throughout
+        self.crops = crops_of_pads(graph)
         self._rules = {op: [("", rule)] for op, rule in FILTER_RULES.items()} | dict(rules)
         self._match_all(graph, frozen)
 
@@ -45,7 +49,7 @@ class LinearGraph:
             for tensor in outputs:
                 if eligible and tensor.name not in frozen and (op := self._match(node, tensor)):
                     found.append((tensor, op))
-                    needed.update(op.inputs)
+                    needed.update(operand for operand in op.inputs if operand not in self.fills)
                 else:
                     opaque = True
             if opaque:
@@ -62,7 +66,12 @@ class LinearGraph:
             except Refusal as refusal:
                 self.refuse(tensor, refusal)
                 continue
-            if op and all(_alike(operand, tensor) for operand in op.inputs):
+            for operand in op.inputs if op and len(op.inputs) > 1 else ():
+                if not operand.is_data and (fill := operand.uniform) is not None and isfinite(fill):
+                    self.fills[operand] = fill
+            if op and all(
+                _alike(each, tensor) and (not each.fact.constant or each in self.fills) for each in op.inputs
+            ):
                 self.passes[tensor] = frozenset([name] if name else ())
                 return op
             if op and all(0 < len(operand.fact.shape or ()) < len(tensor.fact.dims) for operand in op.inputs):
@@ -87,7 +96,7 @@ class LinearGraph:
 
 def _alike(operand: Tensor, result: Tensor) -> bool:
     same_rank = len(operand.fact.shape or ()) == len(result.fact.dims)
-    return same_rank and operand.fact.dtype == result.fact.dtype and operand.fact.constant is None
+    return same_rank and operand.fact.dtype == result.fact.dtype
 
 
 def _spread_layouts(ops: dict[Tensor, LinearOp]) -> dict[Tensor, Layout]:

@@ -1,13 +1,13 @@
 """The exact cost of changing how one tensor is computed, counting everything that it frees or revives."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.form import Form
-from dbb_onnx.graph.nodes import Tensor
+from dbb_onnx.graph.nodes import Node, Tensor
 
 
 class Price(NamedTuple):
@@ -46,6 +46,7 @@ class Option(Recipe):
     tensor: Tensor | None = None
     parts: tuple["Option", ...] = ()
     passes: frozenset[str] = frozenset()
+    through: Sequence[Node] = ()  # for a source that stands in for another tensor, the nodes that relate the two
 
 
 class Ledger:

@@ -7,6 +7,7 @@ make them free: 1x1 then average is nine times the work, until it is added into 
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from itertools import product
 from math import inf
 from operator import itemgetter
@@ -17,6 +18,7 @@ from dbb_onnx.algebra.form import BorderRefusal, Form, Move
 from dbb_onnx.algebra.lowering import check_weights, lower
 from dbb_onnx.algebra.size import volume
 from dbb_onnx.algebra.term import Kind
+from dbb_onnx.algebra.window import Axis
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.linear.graph import LinearGraph
@@ -56,7 +58,7 @@ class Planner:
                     break
                 if change.is_saving and option.form.depth > SHORT_CHAIN:  # a longer chain would fail too
                     options.remove(option)
-            self.options[tensor] = [o for o in options if all(self.ledger.uses[source] for source in o.sources)]
+            self.options[tensor] = [o for o in options if all(map(self._is_there, o.sources))]
         self._absorb_shared()
         return {
             t: recipe for t, recipe in self.ledger.recipes.items() if self.ledger.uses[t] and isinstance(recipe, Option)
@@ -68,6 +70,7 @@ class Planner:
         seen, pending = {option}, [option]
         while pending:
             option = pending.pop()
+            nodes |= dict.fromkeys(option.through)
             if option.tensor and option.tensor.producer:
                 nodes |= dict.fromkeys(self.linear.ops[option.tensor].nodes or [option.tensor.producer])
             pending += [part for part in option.parts if part not in seen]
@@ -76,7 +79,7 @@ class Planner:
 
     def _as_it_is(self, tensor: Tensor) -> Recipe:
         op = self.linear.ops[tensor]
-        sources = tuple(dict.fromkeys(op.inputs))
+        sources = tuple(operand for operand in dict.fromkeys(op.inputs) if operand not in self.linear.fills)
         if not op.is_filter:
             return Recipe(sources, Price(op.sweeps * cost.sweep(volume(tensor.fact.dims)), op.sweeps))
         try:
@@ -105,7 +108,17 @@ class Planner:
     def _seen_by(self, reader: Tensor, tensor: Tensor) -> list[Option]:
         """A tensor itself, and the options through which its reader may look past it."""
         layout = self.linear.input_layout(reader)
-        options = [Option((tensor,), Price(), form=source_form(tensor, layout))]
+        form = source_form(tensor, layout)
+        if tensor in self.linear.fills:
+            return [Option((), Price(), form=form.constant(self.linear.fills[tensor]))]
+        options = [Option((tensor,), Price(), form=form)]
+        for whole, amounts, nodes in self.linear.crops.get(tensor, ()) if Move.SHARE_PAD in self.moves else ():
+            batch, channels, *sides = (amounts[axis] for axis in layout)
+            if not any(batch + channels) and isinstance(whole.fact.dims[layout[1]], int):
+                crop = source_form(whole, layout).padded(tuple(Axis.padded(-before, -after) for before, after in sides))
+                options.append(
+                    Option((whole,), Price(), form=replace(crop, moves=frozenset([Move.SHARE_PAD])), through=nodes)
+                )
         if tensor not in self.linear.pinned:
             options += [
                 option
@@ -165,6 +178,9 @@ class Planner:
         """The options that can be written, each with the change that it would make, best first."""
         weighed = [(self.ledger.weigh(tensor, option), option) for option in options if option.price.cost < inf]
         return sorted(weighed, key=itemgetter(0))
+
+    def _is_there(self, tensor: Tensor) -> bool:
+        return bool(self.ledger.uses[tensor]) or tensor not in self.linear.ops
 
     def _is_sound(self, tensor: Tensor, option: Option) -> bool:
         """Most options are chosen from shapes alone. These two kinds depend on their weights."""

@@ -5,9 +5,15 @@ import numpy as np
 from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.kernel import widened
+from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.resample import reduced_axes
 
 
 def branches(node: Node, output: Tensor) -> LinearOp | None:
@@ -24,8 +30,33 @@ def _minus(left: Form, right: Form) -> Form:
     return left.plus(right.scaled(np.full(right.channels, -1.0)))
 
 
+def unstack(node: Node, graph: Graph) -> Rewrite | None:
+    """A sum or mean over a stack of tensors is their sum or mean."""
+    stack, result = node.inputs[0].producer, node.outputs[0]
+    if not (stack and stack.op == "Concat" and node.inputs[0].fact.shape and result.fact.dtype in REALS):
+        return None
+    axis = stack.attributes["axis"] % len(node.inputs[0].fact.dims)
+    views = [view for tensor in stack.inputs if (view := tensor.producer) and view.op in RESHAPES]
+    if (
+        len(views) < stack.arity
+        or reduced_axes(node) != {axis}
+        or any(view.outputs[0].fact.shape is None for view in views)
+    ):
+        return None
+    for view in views:
+        dims = view.outputs[0].fact.dims
+        if dims[axis] != 1 or view.inputs[0].fact.shape != dims[:axis] + dims[axis + 1 :]:
+            return None
+    build = Builder(graph, result, [*dict.fromkeys(views), stack, node])
+    total = build.node("Sum" if node.op == "ReduceSum" else "Mean", *(view.inputs[0].name for view in views))
+    return build.finish(
+        build.with_axes("Unsqueeze", total, [axis]) if node.attributes.get("keepdims", 1) else total, None
+    )
+
+
 PASS = Pass(
     "branch-add",
     "Add the kernels of branches that meet in Add, Sub, Sum or Mean (transform II)",
     rules=dict.fromkeys(("Add", "Sub", "Sum", "Mean"), branches),
+    rewriters=dict.fromkeys(("ReduceSum", "ReduceMean"), unstack),
 )

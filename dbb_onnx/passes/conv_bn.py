@@ -27,11 +27,14 @@ def read_affine(node: Node) -> tuple[Tensor, Affine] | None:
     if (left.fact.constant is None) == (right.fact.constant is None) or (node.op == "Div" and left.fact.constant):
         return None
     data, constant = (right, left) if left.fact.constant else (left, right)
-    if sum(size != 1 for size in constant.fact.dims) > 1:  # told without reading what may be a large tensor
+    if sum(size != 1 for size in constant.fact.dims) < 2:
+        value = widened(constant.value())
+    elif data.fact.shape == node.outputs[0].fact.shape and (fill := constant.uniform) is not None:
+        value = np.array(fill)
+    else:
         raise Refusal(
             "its constant varies along more than one axis, and a layer has one scale and bias for each channel"
         )
-    value = widened(constant.value())
     match node.op:
         case "Add":
             return data, Affine.of(None, value)

@@ -8,7 +8,7 @@ from dbb_onnx.passes.base import Pass
 
 
 def concat(node: Node, output: Tensor) -> LinearOp | None:
-    if node.arity < 2 or not all(tensor.is_data for tensor in node.operands):
+    if node.arity < 2 or not all(tensor.is_data or tensor.uniform is not None for tensor in node.operands):
         return None
     axis = node.attributes["axis"] % len(output.fact.dims)
 

@@ -2,6 +2,7 @@
 
 from math import inf
 
+import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
@@ -60,7 +61,21 @@ def _changes_nothing(node: Node) -> bool:
             low, high = (
                 t.scalar if (t := node.operand(at)) else attributes.get(name, free) for at, name, free in _BOUNDS
             )
-            return (low, high) == (-inf, inf)
+            # Exporters write the largest finite number for a bound that is left out.
+            largest = (
+                float(ml_dtypes.finfo(node.inputs[0].fact.numpy_type).max)
+                if node.inputs[0].fact.dtype in REALS
+                else inf
+            )
+            return low is not None and high is not None and min(-low, high) >= largest
+        case "Resize":
+            is_plain = attributes.get("coordinate_transformation_mode", "half_pixel") in (
+                "half_pixel",
+                "asymmetric",
+                "align_corners",
+            )
+            scales = node.operand(2) or node.inputs[1] if node.arity > 1 else None
+            return is_plain and not node.operand(3) and scales is not None and scales.uniform == 1
         case "Pad":
             return not any(attributes["pads"]) if "pads" in attributes else node.inputs[1].uniform == 0
         case "Transpose":
@@ -128,7 +143,7 @@ OPS = (
 PASS = Pass(
     "remove-no-ops",
     "Remove nodes that do nothing for their operands, such as a Pad of nothing or a sum with zeros",
-    rewriters=dict.fromkeys((*OPS, "Split", "Tile", "Not", "Neg", "Relu", "Abs", "Cast"), remove)
+    rewriters=dict.fromkeys((*OPS, "Split", "Tile", "Resize", "Not", "Neg", "Relu", "Abs", "Cast"), remove)
     | dict.fromkeys(("LSTM", "GRU", "RNN"), drop_zero_state),
     tidies=True,
     beyond_blocks=True,

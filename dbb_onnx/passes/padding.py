@@ -1,10 +1,11 @@
 """A Pad with a constant widens the window of the Conv next to it: `conv(pad(x, p); pads=q) = conv(x; pads=p+q)`."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
-from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra.form import Form, Move
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.window import Axis
 from dbb_onnx.errors import Refusal
@@ -26,11 +27,18 @@ def surround(amounts: Sequence[tuple[int, int]], fill: Array) -> Callable[[Form]
 
     def apply(form: Form) -> Form:
         batch, channels, *sides = (amounts[axis] for axis in form.layout)
-        if any(batch + channels):
-            raise Refusal("it pads the batch or the channels, and a Conv pads only its spatial axes")
-        return form.padded(tuple(Axis.padded(*side) for side in sides), form.per_channel(fill))
+        if any(batch) or min(channels) < 0 or (any(channels) and fill.size > 1):
+            raise Refusal("it pads the batch or crops the channels, which no Conv does")
+        form = form.padded(tuple(Axis.padded(*side) for side in sides), form.per_channel(fill))
+        before, after = ([form.constant(fill.item(), count)] if count else [] for count in channels)
+        return reduce(Form.concat, [*before, form, *after])
 
     return apply
 
 
-PASS = Pass("padding", "Move a Pad into a Conv's own padding", rules={"Pad": pad})
+PASS = Pass(
+    "padding",
+    "Move a Pad into a Conv's own padding, or share it among branches",
+    rules={"Pad": pad},
+    move=Move.SHARE_PAD,
+)

@@ -7,6 +7,7 @@ from dbb_onnx.graph.shapes import RESHAPES
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.no_ops import passed_on
 
 
 def _is_identity(node: Node) -> bool:
@@ -23,6 +24,12 @@ def _is_identity(node: Node) -> bool:
 
 def identity(node: Node, output: Tensor) -> LinearOp | None:
     return LinearOp(node.inputs[:1], lambda form: form, sweeps=0) if _is_identity(node) else None
+
+
+def neutral(node: Node, output: Tensor) -> LinearOp | None:
+    """An operator that does nothing for its constants, such as a LeakyRelu of slope one."""
+    source = passed_on(node)
+    return LinearOp([source], lambda form: form) if source else None
 
 
 def remove(node: Node, graph: Graph) -> Rewrite | None:
@@ -42,7 +49,8 @@ OPS = ("Identity", "Cast", "CastLike", "Dropout", "Expand", "Concat", "Sum", *RE
 PASS = Pass(
     "remove-identity",
     "Remove nodes that change nothing",
-    rules=dict.fromkeys(OPS, identity),
+    rules=dict.fromkeys(OPS, identity)
+    | dict.fromkeys(("LeakyRelu", "PRelu", "Clip", "Pow", "Max", "Min", "MaxPool", "Tile", "Resize"), neutral),
     rewriters=dict.fromkeys(OPS, remove),
     tidies=True,
 )

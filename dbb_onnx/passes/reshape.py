@@ -35,13 +35,14 @@ def across_reshape(node: Node, affine: Affine, given: Tensor, wanted: Tensor) ->
     for axis, size in enumerate(new):
         if size == channels and (_same_volume(outer, new[:axis]) or _same_volume(inner, new[axis + 1 :])):
             return affine._replace(axis=axis - len(new))
+    last = max((axis for axis, size in enumerate(new) if size != 1), default=None)  # a 1x1 Conv's result ends in ones
     if (
-        new
-        and isinstance(size := new[-1], int)
+        last is not None
+        and isinstance(size := new[last], int)
         and is_static((channels, *inner))
         and size % volume((channels, *inner)) == 0
     ):
-        return affine.flattened(volume(inner), size)
+        return affine.flattened(volume(inner), size)._replace(axis=last - len(new))
     raise Refusal("a Reshape between it and the nearest layer mixes the channels that it treats differently")
 
 

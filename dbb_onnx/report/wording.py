@@ -18,6 +18,9 @@ TRANSFORMS = {
 }
 # What a pass did, in a few words. Any other pass goes by its name.
 DEEDS = {
+    "assignment": "assignment to channels merged",
+    "conv-as-matrix": "Conv added to a fully connected layer",
+    "tables": "embeddings added",
     "carry-affine": "scale or shift moved into a layer further on",
     "channel-order": "channel shuffle folded",
     "conv-bn": TRANSFORMS["I"],
