@@ -63,4 +63,4 @@ def create(
 ) -> nn.Module:
     """`options` go to the network: a DenseNet takes depth, growth, compression and memory_efficient."""
     net = NETWORKS[name].create(num_classes=classes or NETWORKS[name].classes, **options)
-    return net if blocks == "none" else convert(net, branches=blocks, border=border)
+    return net if blocks == "none" else convert(net, keep_weights=False, branches=blocks, border=border)

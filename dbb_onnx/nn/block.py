@@ -1,15 +1,18 @@
 """The Diverse Branch Block: parallel linear branches, each of which fits inside one KxK Conv."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dbb_onnx.nn.layers import DilatedMean, NearIdentity, RingOfBias
+from dbb_onnx.nn import checkpoints
+from dbb_onnx.nn.layers import FAMILIES, DilatedMean, Family, NearIdentity, RingOfBias
+from dbb_onnx.nn.response import Readout, as_conv
 
 BRANCHES = ("kxk", "1x1", "1x1-kxk", "1x1-avg", "1xk", "kx1", "identity")
 PRESETS = {
@@ -18,16 +21,16 @@ PRESETS = {
     "acnet": ("kxk", "1xk", "kx1"),
     "repvgg": ("kxk", "1x1", "identity"),
 }
-Pair = int | tuple[int, int]
-Sides = tuple[int, int, int, int]  # left, right, top, bottom, as `functional.pad` takes them
-NO_SIDES = (0, 0, 0, 0)
+Sizes = int | tuple[int, ...]
+Sides = list[tuple[int, int]]  # the padding before and after each axis
 
 
 class DiverseBranchBlock(nn.Module):
-    """Stands in for a Conv2d and the BatchNorm after it, and takes Conv2d's arguments.
+    """Stands in for a Conv and the BatchNorm after it, and takes the Conv's arguments.
 
     Args:
-        bias: accepted for Conv2d's sake. The BatchNorms give the block a bias either way.
+        kernel_size: a tuple of one or three sizes makes it stand in for a Conv1d or a Conv3d.
+        bias: accepted for the Conv's sake. The BatchNorms give the block a bias either way.
         branches: the name of a preset, or a list of branches, which may repeat.
         border: how the 1x1-KxK and 1x1-average branches are padded. "fill" pads after the inner BatchNorm with its
             value for zero; "pad" pads the input of the 1x1.
@@ -35,14 +38,16 @@ class DiverseBranchBlock(nn.Module):
         hidden_channels: between the 1x1 and the KxK. By default the input's, or twice that if depthwise.
     """
 
+    __jit_unused_properties__ = ("weight", "bias", "family")
+
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: Pair,
-        stride: Pair = 1,
-        padding: Pair | str = 0,
-        dilation: Pair = 1,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
         padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
@@ -57,16 +62,19 @@ class DiverseBranchBlock(nn.Module):
         super().__init__()
         if border not in ("fill", "pad"):
             raise ValueError(f"border must be 'fill' or 'pad', not {border!r}")
-        # Conv2d checks the arguments and turns them into pairs.
-        conv = nn.Conv2d(
+        axes = len(kernel_size) if isinstance(kernel_size, Sequence) else 2
+        if axes not in FAMILIES:
+            raise ValueError(f"kernel_size must have one to three sizes, not {axes}")
+        # The Conv checks the arguments and turns them into tuples.
+        conv = FAMILIES[axes].conv(
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, False, padding_mode, "meta"
         )
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size, self.stride, self.dilation = conv.kernel_size, conv.stride, conv.dilation
         self.padding, self.padding_mode = conv.padding, padding_mode
         self._spans = [(size - 1) * step for size, step in zip(self.kernel_size, self.dilation, strict=True)]
-        self._sides = self._all_sides()
-        self._zeros: Sides = self._sides if padding_mode == "zeros" else NO_SIDES  # the padding left to the branches
+        self._sides, self._no_sides = _last_first(self._all_sides()), [(0, 0)] * axes
+        self._zeros = self._all_sides() if padding_mode == "zeros" else self._no_sides  # left to the branches
         self._is_depthwise = 1 < groups == in_channels == out_channels
         self._fills = border == "fill" and not norm_after_sum
         self._normalises = not norm_after_sum
@@ -76,33 +84,60 @@ class DiverseBranchBlock(nn.Module):
         self.branches = nn.ModuleList(
             nn.Sequential(*self._layers(kind), *self._norm(out_channels)) for kind in self.kinds
         )
-        self.norm = nn.BatchNorm2d(out_channels) if norm_after_sum else nn.Identity()
+        self.norm = self.family.norm(out_channels) if norm_after_sum else nn.Identity()
         self.to(device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.padding_mode != "zeros":
             input = functional.pad(input, self._sides, self.padding_mode)
-        first, *others = (branch(input) for branch in self.branches)
-        result: Tensor = self.norm(sum(others, first))
-        return result
+        return self.sum_of_branches(input)
+
+    def sum_of_branches(self, input: Tensor) -> Tensor:
+        total = input
+        for index, branch in enumerate(self.branches):
+            total = branch(input) if index == 0 else total + branch(input)
+        return self.norm(total)  # type: ignore[no-any-return]
+
+    def fuse(self) -> nn.Module:
+        """The plain Conv that this block equals in eval mode. timm's `reparameterize_model` calls it by this name."""
+        conv = as_conv(self, [before if self.padding_mode == "zeros" else 0 for before, _ in self._all_sides()])
+        vars(conv).update(
+            {name: copy.copy(hooks) for name, hooks in vars(self).items() if name.startswith("_forward_")}
+        )
+        return conv
 
     @property
     def weight(self) -> Tensor:
-        """The first branch's, for code that asks a Conv's weight for its type or device."""
-        return next(self.parameters())
+        """The merged Conv's, for code that reads a Conv's. It cannot be set."""
+        shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
+        return Readout.of(next(self.parameters()), shape, lambda: self.fuse().get_parameter("weight"))
+
+    @property
+    def bias(self) -> Tensor:
+        return Readout.of(next(self.parameters()), (self.out_channels,), lambda: self.fuse().get_parameter("bias"))
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[len(self.kernel_size)]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        checkpoints.note_eps(self, destination, prefix)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        checkpoints.fit_main_branch(self, state, prefix, metadata.get("eps"))
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, branches={self.kinds}"
 
     def _all_sides(self) -> Sides:
-        if self.padding == "same":
-            (top, bottom), (left, right) = ((span // 2, span - span // 2) for span in self._spans)
-            return left, right, top, bottom
-        rows, columns = (0, 0) if isinstance(self.padding, str) else self.padding
-        return columns, columns, rows, rows
+        if isinstance(self.padding, str):
+            return [(span // 2, span - span // 2) if self.padding == "same" else (0, 0) for span in self._spans]
+        return [(each, each) for each in self.padding]
 
     def _choose(self, branches: str | Sequence[str]) -> tuple[str, ...]:
-        keeps_shape = self.in_channels == self.out_channels and self.stride == (1, 1)
+        keeps_shape = self.in_channels == self.out_channels and set(self.stride) == {1}
         if isinstance(branches, str):
             if branches not in PRESETS:
                 raise ValueError(
@@ -118,77 +153,72 @@ class DiverseBranchBlock(nn.Module):
         return tuple(branches)
 
     def _layers(self, kind: str) -> list[nn.Module]:
-        rows, columns = self.kernel_size
+        first, *others = self.kernel_size
+        ones = (1,) * len(others)
         if kind == "identity":
-            return _zero_pad(self._sides_for(1, 1))
+            return self._zero_pad(self._sides_for((1, *ones)))
         if kind == "1x1-kxk":
             return self._after_1x1(
-                self.hidden_channels, partial(self._conv, self.hidden_channels, (rows, columns)), True
+                self.hidden_channels, partial(self._conv, self.hidden_channels, self.kernel_size), True
             )
         if kind == "1x1-avg":
             return (
                 self._mean(self._zeros) if self._is_depthwise else self._after_1x1(self.out_channels, self._mean, False)
             )
-        size = {"kxk": (rows, columns), "1x1": (1, 1), "1xk": (1, columns), "kx1": (rows, 1)}[kind]
-        return self._conv(self.in_channels, size, self._sides_for(*size))
+        size = {"kxk": self.kernel_size, "1x1": (1, *ones), "1xk": (1, *others), "kx1": (first, *ones)}[kind]
+        return self._conv(self.in_channels, size, self._sides_for(size))
 
-    def _sides_for(self, rows: int, columns: int) -> Sides:
+    def _sides_for(self, size: tuple[int, ...]) -> Sides:
         """The padding that puts a single row or column of taps on the KxK's middle one. Negative is a crop."""
-        left, right, top, bottom = self._zeros
-        above, before = ((size - 1) // 2 * step for size, step in zip(self.kernel_size, self.dilation, strict=True))
-        if rows == 1:
-            top, bottom = top - above, bottom - (self._spans[0] - above)
-        if columns == 1:
-            left, right = left - before, right - (self._spans[1] - before)
-        return left, right, top, bottom
+        sides = list(self._zeros)
+        for axis in (axis for axis, taps in enumerate(size) if taps == 1):
+            middle = (self.kernel_size[axis] - 1) // 2 * self.dilation[axis]
+            sides[axis] = (sides[axis][0] - middle, sides[axis][1] - (self._spans[axis] - middle))
+        return sides
 
-    def _conv(self, in_channels: int, size: tuple[int, int], sides: Sides) -> list[nn.Module]:
-        stride, dilation = (self.stride[0], self.stride[1]), (self.dilation[0], self.dilation[1])
-        if size == (1, 1) and stride != (1, 1) and in_channels < 16:
+    def _conv(self, in_channels: int, size: tuple[int, ...], sides: Sides) -> list[nn.Module]:
+        conv = partial(self.family.conv, in_channels, self.out_channels, size, groups=self.groups, bias=False)
+        if max(size) == 1 < max(self.stride) and in_channels < 16:
             # On the CPU, PyTorch 2.14 corrupts the heap in the backward pass of a narrow, strided, channels-last 1x1.
-            mix = nn.Conv2d(in_channels, self.out_channels, 1, groups=self.groups, bias=False)
-            return [*_zero_pad(sides), nn.AvgPool2d(1, stride), mix]
-        before, own = _split(sides)
-        return [
-            *before,
-            nn.Conv2d(in_channels, self.out_channels, size, stride, own, dilation, self.groups, bias=False),
-        ]
+            return [*self._zero_pad(sides), self.family.pool(size, self.stride), conv()]
+        before, own = self._split(sides)
+        return [*before, conv(self.stride, own, self.dilation)]
 
     def _mean(self, sides: Sides) -> list[nn.Module]:
-        if self.dilation != (1, 1):
-            before, own = _split(sides)
+        if max(self.dilation) > 1:
+            before, own = self._split(sides)
             return [*before, DilatedMean(self.out_channels, self.kernel_size, self.stride, own, self.dilation)]
-        before, own = _split(sides, most=min(self.kernel_size) // 2)
-        return [
-            *before,
-            nn.AvgPool2d((self.kernel_size[0], self.kernel_size[1]), (self.stride[0], self.stride[1]), own),
-        ]
+        # AvgPool3d refuses an input smaller than its window, whatever its own padding.
+        before, own = self._split(sides, most=0 if len(sides) == 3 else min(self.kernel_size) // 2)
+        return [*before, self.family.pool(self.kernel_size, self.stride, own)]
 
     def _after_1x1(
         self, channels: int, window: Callable[[Sides], list[nn.Module]], from_identity: bool
     ) -> list[nn.Module]:
         """A 1x1, its BatchNorm and a window, padded in one of the two ways that merge into one Conv."""
-        fills = self._fills and any(self._zeros)
-        before, own = _split(NO_SIDES if fills else self._zeros)
+        fills = self._fills and self._zeros != self._no_sides
+        before, own = self._split(self._no_sides if fills else self._zeros)
         if from_identity and channels == self.in_channels:
             mix: nn.Module = NearIdentity(channels, self.groups, own)
         else:
-            mix = nn.Conv2d(self.in_channels, channels, 1, padding=own, groups=self.groups, bias=False)
+            mix = self.family.conv(self.in_channels, channels, 1, padding=own, groups=self.groups, bias=False)
         if fills:
             return [mix, RingOfBias(*self._norm(channels), *window(self._zeros))]
-        return [*before, mix, *self._norm(channels), *window(NO_SIDES)]
+        return [*before, mix, *self._norm(channels), *window(self._no_sides)]
 
     def _norm(self, channels: int) -> list[nn.Module]:
-        return [nn.BatchNorm2d(channels)] if self._normalises else []
+        return [self.family.norm(channels)] if self._normalises else []
+
+    def _split(self, sides: Sides, most: float = math.inf) -> tuple[list[nn.Module], tuple[int, ...]]:
+        """A padding layer, unless the layer after it can do the padding itself, and that layer's own padding."""
+        if all(0 <= before == after <= most for before, after in sides):
+            return [], tuple(before for before, _ in sides)
+        return self._zero_pad(sides), (0,) * len(sides)
+
+    def _zero_pad(self, sides: Sides) -> list[nn.Module]:
+        return [self.family.pad(_last_first(sides))] if sides != self._no_sides else []
 
 
-def _split(sides: Sides, most: float = math.inf) -> tuple[list[nn.Module], tuple[int, int]]:
-    """A padding layer, unless the layer after it can do the padding itself, and that layer's own padding."""
-    left, right, top, bottom = sides
-    if (left, top) == (right, bottom) and 0 <= min(sides) <= max(sides) <= most:
-        return [], (top, left)
-    return _zero_pad(sides), (0, 0)
-
-
-def _zero_pad(sides: Sides) -> list[nn.Module]:
-    return [nn.ZeroPad2d(sides)] if any(sides) else []
+def _last_first(sides: Sides) -> tuple[int, ...]:
+    """As `functional.pad` takes them."""
+    return tuple(amount for pair in reversed(sides) for amount in pair)

@@ -2,111 +2,96 @@
 
 import copy
 import logging
-from collections import Counter
+from functools import partial
 from typing import Any
 
-from torch import fx, nn
+from torch import nn
 
 from dbb_onnx.nn.block import DiverseBranchBlock
+from dbb_onnx.nn.checkpoints import USUAL_EPS, Site, fit_sites, main_branch, stand_in
+from dbb_onnx.nn.layers import CONVS, NORMS, FixedNorm, geometry
+from dbb_onnx.nn.merging import swap
+from dbb_onnx.nn.response import copy_of
+from dbb_onnx.nn.tracing import Uses, has_hooks, uses
 
 log = logging.getLogger("dbb_onnx")
 
 
-def convert(model: nn.Module, keep_weights: bool = False, **options: Any) -> nn.Module:
-    """A copy of `model` in which each KxK Conv2d (1 < K < 7), with the BatchNorm after it, is a block.
+def convert(model: nn.Module, keep_weights: bool = True, **options: Any) -> nn.Module:
+    """A copy of `model` in which each KxK Conv (1 < K < 7), with the BatchNorm after it, is a block.
 
-    With `keep_weights`, the copy computes exactly what `model` does: the KxK branch takes over the weights, and
-    the last BatchNorm of each other branch starts at zero. `options` go to each `DiverseBranchBlock`.
+    The copy computes exactly what `model` does: the KxK branch takes over the weights, and the last BatchNorm of
+    each other branch starts at zero. `keep_weights=False` starts each block afresh, as the paper does. What was
+    frozen stays frozen. `options` go to each `DiverseBranchBlock`.
     """
-    holder = nn.Sequential(copy.deepcopy(model))  # so that a bare Conv has a parent too
-    norm_names = dict(_norms_after_convs(holder, training=True) & _norms_after_convs(holder, training=False))
-    in_blocks = {
-        part for block in holder.modules() if isinstance(block, DiverseBranchBlock) for part in block.modules()
-    }
+    holder = nn.Sequential(copy_of(model))  # so that a bare Conv has a parent too
+    used = uses(holder)
+    followers, sites = dict(used.pairs), []
     replacements: dict[nn.Module, nn.Module] = {}
-    for name, conv in holder.named_modules():
-        if not isinstance(conv, nn.Conv2d) or conv in in_blocks or not all(1 < size < 7 for size in conv.kernel_size):
-            continue
-        if type(conv) is not nn.Conv2d or _has_hooks(conv):
-            log.warning(
-                "Left '%s' as it is: a subclass of Conv2d, or a hook, may compute anything.", name.removeprefix("0.")
-            )
-            continue
-        norm = holder.get_submodule(norm_names[name]) if name in norm_names else None
-        replacements[conv] = _block(conv, norm, keep_weights, options).train(conv.training)
-        if norm is not None:
-            replacements[norm] = nn.Sequential(*norm.children()) if any(norm.children()) else nn.Identity()
-            replacements[norm].training = norm.training
-    for name, module in list(holder.named_modules(remove_duplicate=False)):
-        if module in replacements:
-            holder.set_submodule(name, replacements[module])
+    for name, conv in _convertible(holder, used).items():
+        block = DiverseBranchBlock(**geometry(conv), device=conv.weight.device, dtype=conv.weight.dtype, **options)
+        follower = followers.get(name)
+        norm: Any = holder.get_submodule(follower) if follower else None
+        absorbs = bool(norm and norm.track_running_stats) and name not in used.reached
+        absorbs &= follower not in used.reached | used.read | used.frozen
+        _freeze_as(block, holder, name, used)
+        if keep_weights:
+            _take_over(block, conv, norm if absorbs else None)
+        replacements[conv] = block
+        if absorbs:
+            replacements[norm] = stand_in(norm, block)
+        eps = norm.eps if norm else USUAL_EPS
+        sites.append(Site(name[2:], follower and follower[2:], absorbs, eps, eps if keep_weights else USUAL_EPS))
+    if not sites:
+        log.warning("Found nothing to convert: no plain Conv1d, Conv2d or Conv3d has a kernel of 2 to 6 on every axis.")
+    swap(holder, replacements)
+    holder[0].register_load_state_dict_pre_hook(partial(fit_sites, sites))  # type: ignore[no-untyped-call]
     return holder[0]
 
 
-def _block(conv: nn.Conv2d, norm: Any, keep_weights: bool, options: dict[str, Any]) -> DiverseBranchBlock:
-    names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
-    geometry = {name: getattr(conv, name) for name in names}
-    block = DiverseBranchBlock(**geometry, device=conv.weight.device, dtype=conv.weight.dtype, **options)
-    if not keep_weights:
-        return block
-    if "kxk" not in block.kinds or options.get("norm_after_sum"):
-        raise ValueError("keep_weights needs a kxk branch to hold the weights, and a BatchNorm in each branch")
+def _convertible(holder: nn.Module, used: Uses) -> dict[str, Any]:
+    blocks = (module for module in holder.modules() if isinstance(module, DiverseBranchBlock))
+    in_blocks, found = {part for block in blocks for part in block.modules()}, {}
+    for name, conv in holder.named_modules():
+        if not isinstance(conv, CONVS) or conv in in_blocks or not all(1 < size < 7 for size in conv.kernel_size):
+            continue
+        if type(conv) not in CONVS or has_hooks(conv):
+            log.warning("Left '%s' as it is: a subclass of a Conv, or a hook, may compute anything.", name[2:])
+        elif name in used.read:
+            log.warning("Left '%s' as it is: the model computes with its weights directly.", name[2:])
+        else:
+            found[name] = conv
+    return found
+
+
+def _freeze_as(block: DiverseBranchBlock, holder: nn.Module, name: str, used: Uses) -> None:
+    """The block learns if the Conv did, and its statistics move if those of the BatchNorms beside the Conv did."""
+    conv: Any = holder.get_submodule(name)
+    parent, follower = name.rpartition(".")[0], dict(used.pairs).get(name)
+    beside = {f"{parent}.{key}".lstrip("."): child for key, child in holder.get_submodule(parent).named_children()}
+    beside = {follower: holder.get_submodule(follower)} if follower else beside
+    norms = {key: child for key, child in beside.items() if isinstance(child, NORMS)}
+    if norms.keys() & used.frozen or any("FrozenBatchNorm" in type(child).__name__ for child in beside.values()):
+        live = (module for module in block.modules() if isinstance(module, NORMS))
+        swap(block, {each: FixedNorm(each.num_features).to(conv.weight.device, conv.weight.dtype) for each in live})
+    block.train(conv.training).requires_grad_(conv.weight.requires_grad)
+    for own in (module for module in block.modules() if isinstance(module, NORMS) and norms):
+        own.train(all(norm.training for norm in norms.values()))
+
+
+def _take_over(block: DiverseBranchBlock, conv: Any, norm: Any) -> None:
+    if "kxk" not in block.kinds or not isinstance(block.norm, nn.Identity):
+        raise ValueError(
+            "keeping the weights needs a kxk branch to hold them, and a BatchNorm in each branch; "
+            "pass keep_weights=False to start afresh"
+        )
     branches: list[Any] = list(block.branches)
     for branch in branches:
         nn.init.zeros_(branch[-1].weight)
-    main = branches[block.kinds.index("kxk")]
-    main[-2].weight, main[-2].bias = conv.weight, conv.bias
-    if norm is None:
-        del main[-1]  # normalising would change what the model computes
-    else:
-        main[-1] = nn.BatchNorm2d(norm.num_features, norm.eps, norm.momentum, norm.affine, norm.track_running_stats)
-        for name, tensor in (*norm.named_parameters(recurse=False), *norm.named_buffers(recurse=False)):
-            setattr(main[-1], name, tensor)
-    return block
-
-
-class _OneLevel(fx.Tracer):
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return True
-
-
-def _norms_after_convs(model: nn.Module, training: bool) -> set[tuple[str, str]]:
-    """By name, each Conv whose result goes to one BatchNorm and nowhere else, and that BatchNorm.
-
-    The order of attributes does not tell, so each module's `forward` is traced. Where one cannot be, its
-    BatchNorms stay after the blocks, which is always right.
-    """
-    model = copy.deepcopy(model).train(training)  # tracing runs user code, which may store what it is given
-    calls: Counter[nn.Module] = Counter()
-    pairs: list[tuple[str, str]] = []
-    for prefix, parent in model.named_modules():
-        if not any(isinstance(module, nn.Conv2d) for module in parent.modules()) or not any(parent.children()):
-            continue
-        try:
-            nodes = _OneLevel().trace(parent).nodes
-        except Exception as error:  # whatever the user's `forward` makes of a stand-in for a tensor
-            log.debug("Could not trace '%s': %s", prefix, error)
-            # It may step through the layers of a Sequential by itself.
-            calls.update(layer for child in parent.children() if isinstance(child, nn.Sequential) for layer in child)
-            continue
-        names = {node: f"{prefix}.{node.target}".lstrip(".") for node in nodes if node.op == "call_module"}
-        calls.update(map(model.get_submodule, names.values()))
-        pairs += [
-            (name, names[user])
-            for node, name in names.items()
-            for user in node.users
-            if len(node.users) == 1 and user in names
-        ]
-    owners = Counter(child for parent in model.modules() for child in parent.children())
-    once = {name for name, module in model.named_modules() if calls[module] == owners[module] == 1}
-    return {(conv, norm) for conv, norm in pairs if {conv, norm} <= once and _is_norm(model.get_submodule(norm))}
-
-
-def _is_norm(module: nn.Module) -> bool:
-    """timm's BatchNormAct2d runs its children, a dropout and an activation, after normalising."""
-    is_known = isinstance(module, nn.BatchNorm2d) and type(module).__name__ in ("BatchNorm2d", "BatchNormAct2d")
-    return is_known and not _has_hooks(module)
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    _, layers, at = main_branch(block)
+    layers[at].weight, layers[at].bias = conv.weight, conv.bias
+    del layers[-1]  # without a BatchNorm of the model's own, normalising would change what it computes
+    if norm:
+        plain = copy.copy(norm)
+        plain.__class__, plain._modules = block.family.norm, {}
+        layers.append(plain)

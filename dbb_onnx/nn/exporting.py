@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-AXES = {0: "batch", 2: "height", 3: "width"}
+from dbb_onnx.nn.block import DiverseBranchBlock
+from dbb_onnx.nn.layers import CONVS
+
+LENGTHS = {3: ("length",), 4: ("height", "width"), 5: ("depth", "height", "width")}  # by the rank of the input
 
 
 def export(
@@ -20,14 +23,14 @@ def export(
 ) -> None:
     """Export in eval mode, and leave every module in the mode that it was in.
 
-    `dynamic` makes batch, height and width symbolic. `dynamo=False` picks the TorchScript exporter. Inputs are named
-    x, x1, x2 and so on. `options` go to `torch.onnx.export`.
+    `dynamic` makes the batch and the spatial axes symbolic. `dynamo=False` picks the TorchScript exporter.
+    Inputs are named x, x1, x2 and so on. `options` go to `torch.onnx.export`.
     """
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
     examples = (example,) if isinstance(example, Tensor) else tuple(example)
     names = options.setdefault("input_names", [f"x{index or ''}" for index in range(len(examples))])
-    axes = [{axis: name for axis, name in AXES.items() if axis == 0 or tensor.ndim == 4} for tensor in examples]
+    axes = [_symbolic_axes(tensor, model) for tensor in examples]
     if dynamo:
         options = {"external_data": False, "verbose": False} | options
     if dynamic and dynamo:
@@ -43,3 +46,10 @@ def export(
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+def _symbolic_axes(example: Tensor, model: nn.Module) -> dict[int, str]:
+    """Three axes may as well be tokens and features, so they count as spatial only if a Conv could read them so."""
+    convs = (module for module in model.modules() if isinstance(module, (*CONVS, DiverseBranchBlock)))
+    is_spatial = example.ndim != 3 or any((len(c.kernel_size), c.in_channels) == (1, example.shape[1]) for c in convs)
+    return {0: "batch"} | dict(enumerate(LENGTHS.get(example.ndim, ()) if is_spatial else (), 2))

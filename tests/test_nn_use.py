@@ -1,0 +1,194 @@
+"""The block as someone who fine-tunes and deploys meets it: merging, checkpoints, freezing and other tools."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torchvision
+from helpers import assert_close, ops, run, warnings
+from test_nn import trained
+from torch import nn
+from torch.nn.utils import prune
+
+from dbb_onnx import optimize
+from dbb_onnx.nn import PRESETS, DiverseBranchBlock, convert, export, merge
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+GEOMETRIES = [
+    {"padding": 1},
+    {"padding": 1, "stride": 2, "groups": 2},
+    {"padding": 2, "dilation": 2, "groups": 4},
+    {"padding": 1, "padding_mode": "reflect"},
+    {"padding": 1, "padding_mode": "circular", "stride": 2},
+    {"padding": "same", "padding_mode": "replicate", "dilation": 2},
+]
+X = torch.randn(3, 4, 9, 9)
+
+
+def blocks(model):
+    return [module for module in model.modules() if isinstance(module, DiverseBranchBlock)]
+
+
+@pytest.mark.parametrize("arguments", GEOMETRIES, ids=str)
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_the_block_its_merged_module_and_its_optimized_export_agree(axes, preset, arguments, tmp_path):
+    x = torch.randn(2, 4, *(7, 8, 9)[:axes])
+    block = trained(DiverseBranchBlock(4, 4, (3,) * axes, branches=preset, **arguments), x)
+    export(block, x, tmp_path / "block.onnx", dynamic=True, dynamo=preset == "dbb")
+    optimized, conv = optimize(tmp_path / "block.onnx", strict=True).model, merge(block)
+    assert type(conv) is (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1]
+    assert preset == "light" or ops(optimized)["Conv"] == 1
+    x = torch.randn(3, 4, *(10, 5, 6)[:axes])
+    torch.testing.assert_close(conv(x), block(x))
+    torch.testing.assert_close(torch.jit.script(block)(x), block(x))
+    assert_close([block(x).detach().numpy()], run(optimized, {"x": x.numpy()}))
+
+
+def test_merge_keeps_the_type_and_leaves_the_model_alone():
+    block = trained(DiverseBranchBlock(4, 6, (4, 3), (3, 2), (5, 0), dtype=torch.float64), X.double()).train()
+    with torch.inference_mode():
+        conv = merge(block)
+    assert block.training
+    torch.testing.assert_close(conv(X.double()), block.eval()(X.double()), atol=1e-12, rtol=0)
+
+
+def test_timm_and_fx_take_blocks():
+    net = trained(nn.Sequential(DiverseBranchBlock(4, 4, 3, padding=2, dilation=2)), X)
+    plain = timm.utils.reparameterize_model(net)
+    assert not blocks(plain)
+    torch.testing.assert_close(plain(X), net(X))
+    torch.testing.assert_close(torch.fx.symbolic_trace(net)(X), net(X))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_block_built_on_the_meta_device_is_whole_once_loaded(assign):
+    source = trained(DiverseBranchBlock(4, 4, 3, padding=2, dilation=2), X)
+    with torch.device("meta"):
+        block = DiverseBranchBlock(4, 4, 3, padding=2, dilation=2)
+    (block if assign else block.to_empty(device="cpu")).load_state_dict(source.state_dict(), assign=assign)
+    assert torch.equal(block.eval()(X), source(X))
+
+
+class Reaching(nn.Module):
+    """Cannot be traced, and calls its child's layers by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.unit = Unit()
+
+    def forward(self, x):
+        raw = self.unit.conv(x)
+        return self.unit.bn(raw) + (raw if x.shape[2] > 1 else 0)
+
+
+class Unit(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4, eps=0.1)
+
+    def forward(self, x):
+        return self.bn(self.conv(x))
+
+
+def mixed():
+    layers = (
+        Unit(),
+        nn.Conv2d(4, 4, 3, padding=2, dilation=2),
+        nn.Flatten(2),
+        nn.Conv1d(4, 4, 3),
+        nn.BatchNorm1d(4, 0.2),
+    )
+    return nn.Sequential(Reaching(), *layers)
+
+
+@pytest.mark.parametrize("keep_weights", [False, True])
+def test_checkpoints_of_the_first_release_load(keep_weights):
+    stored = torch.load(Path(__file__).with_name("checkpoints_1.pt"), weights_only=False)
+    model = convert(mixed(), keep_weights)
+    model.load_state_dict(stored[keep_weights]["state"])
+    torch.testing.assert_close(model.eval()(stored["x"]), stored[keep_weights]["y"])
+    for each in (stored["pickled"], merge(stored["pickled"])):
+        torch.testing.assert_close(each(stored["x"]), stored["y"])
+
+
+@pytest.mark.parametrize("keep_weights", [False, True])
+def test_a_checkpoint_loads_under_the_other_setting(keep_weights):
+    source, target = trained(convert(mixed(), keep_weights), X), convert(mixed(), not keep_weights)
+    target.load_state_dict(source.state_dict())
+    assert torch.equal(target.eval()(X), source(X))
+    assert torch.equal(torch.jit.script(target[1])(X), source[1](X))
+
+
+class KeepsItsNormFrozen(Unit):
+    def train(self, mode=True):
+        super().train(mode).bn.eval()
+        return self
+
+
+class SharesItsKernel(Unit):
+    def forward(self, x):
+        return super().forward(x) + nn.functional.conv2d(x, self.conv.weight, padding=1)
+
+
+@pytest.mark.parametrize("create", [mixed, KeepsItsNormFrozen, SharesItsKernel])
+def test_convert_keeps_the_function_by_default(create):
+    model = trained(create(), X)
+    converted = convert(model)
+    for mode in (False, True):
+        torch.testing.assert_close(converted.train(mode)(X), model.train(mode)(X), atol=0, rtol=0)
+
+
+def test_a_norm_in_eval_mode_stays_there():
+    model = trained(Unit(), X).train()
+    model.bn.eval()
+    converted = convert(model)
+    assert torch.equal(converted(X), model(X))
+    assert not any(module.training for module in converted.modules() if isinstance(module, nn.BatchNorm2d))
+
+
+def test_what_was_frozen_stays_frozen():
+    assert not any(each.requires_grad for each in convert(Unit().requires_grad_(False)).parameters())
+    converted = convert(nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), torchvision.ops.FrozenBatchNorm2d(4))).train()
+    before = [buffer.clone() for buffer in converted.buffers()]
+    trained(converted, X)
+    assert blocks(converted)
+    assert all(map(torch.equal, before, converted.buffers()))
+    torch.testing.assert_close(merge(converted)(X), converted.train()(X))
+
+
+@pytest.mark.parametrize(
+    "hook", [lambda conv: prune.l1_unstructured(conv, "weight", 0.5), nn.utils.weight_norm, nn.utils.spectral_norm]
+)
+def test_hooked_convs_are_left(hook):
+    model = nn.Sequential(hook(nn.Conv2d(4, 4, 3)), nn.Conv2d(4, 4, 3)).eval()
+    expected, converted = model(X), convert(model)
+    assert len(blocks(converted)) == 1
+    torch.testing.assert_close(merge(converted)(X), expected)
+
+
+def test_a_norm_without_a_bias_gains_none():
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4, bias=False)).double()
+    assert torch.equal(convert(model)(X.double()), model(X.double()))
+
+
+def test_nothing_to_convert_is_said(caplog):
+    convert(nn.Linear(2, 2))
+    assert "nothing to convert" in warnings(caplog)[0]
+
+
+def test_code_that_folds_a_norm_into_a_conv_is_right_or_stopped():
+    model = trained(convert(Unit()), X)
+    block, norm, expected = model.conv, model.bn, model(X)
+    scale = (norm.weight / (norm.running_var + norm.eps).sqrt()).view(-1, 1, 1, 1)
+    torch.testing.assert_close(
+        nn.functional.conv2d(X, block.weight * scale, block.bias + norm.bias, padding=1), expected
+    )
+    block.weight.data = block.weight * scale
+    assert torch.equal(copy.deepcopy(model)(X), expected)
+    with pytest.raises(RuntimeError, match="merge"):
+        block.weight.data = 2 * block.weight
+    with pytest.raises(RuntimeError, match="merge"):
+        block.bias.data.fill_(5)
