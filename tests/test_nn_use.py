@@ -1,6 +1,5 @@
 """The block as someone who fine-tunes and deploys meets it: merging, checkpoints, freezing and other tools."""
 
-import copy
 from pathlib import Path
 
 import pytest
@@ -179,16 +178,25 @@ def test_nothing_to_convert_is_said(caplog):
     assert "nothing to convert" in warnings(caplog)[0]
 
 
-def test_code_that_folds_a_norm_into_a_conv_is_right_or_stopped():
-    model = trained(convert(Unit()), X)
+@pytest.mark.parametrize("create", [Unit, KeepsItsNormFrozen])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_code_that_folds_a_norm_into_a_conv_is_right(create, through_data):
+    model = trained(convert(create()), X)
     block, norm, expected = model.conv, model.bn, model(X)
-    scale = (norm.weight / (norm.running_var + norm.eps).sqrt()).view(-1, 1, 1, 1)
-    torch.testing.assert_close(
-        nn.functional.conv2d(X, block.weight * scale, block.bias + norm.bias, padding=1), expected
-    )
-    block.weight.data = block.weight * scale
-    assert torch.equal(copy.deepcopy(model)(X), expected)
+    statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+    weight, bias = nn.utils.fuse_conv_bn_weights(block.weight, block.bias, *statistics)
+    if through_data:
+        block.weight.data, block.bias.data = weight, bias
+    else:
+        block.weight, block.bias = weight, bias
+    torch.testing.assert_close(block(X), expected)
+
+
+@pytest.mark.parametrize("norm_after_sum", [False, True])
+def test_a_new_weight_is_taken_or_refused(norm_after_sum):
+    block = trained(DiverseBranchBlock(4, 4, 3, padding=1, norm_after_sum=norm_after_sum), X)
+    weight, bias = torch.randn(4, 4, 3, 3), torch.randn(4)
+    block.weight, block.bias = weight, bias
+    torch.testing.assert_close(block(X), nn.functional.conv2d(X, weight, bias, padding=1), atol=1e-4, rtol=0)
     with pytest.raises(RuntimeError, match="merge"):
-        block.weight.data = 2 * block.weight
-    with pytest.raises(RuntimeError, match="merge"):
-        block.bias.data.fill_(5)
+        DiverseBranchBlock(4, 4, 3, branches="light").weight = weight

@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from dbb_onnx.nn import checkpoints
 from dbb_onnx.nn.layers import FAMILIES, DilatedMean, Family, NearIdentity, RingOfBias
-from dbb_onnx.nn.response import Readout, as_conv
+from dbb_onnx.nn.readout import Readout
+from dbb_onnx.nn.response import as_conv
 
 BRANCHES = ("kxk", "1x1", "1x1-kxk", "1x1-avg", "1xk", "kx1", "identity")
 PRESETS = {
@@ -108,13 +109,18 @@ class DiverseBranchBlock(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The merged Conv's, for code that reads a Conv's. It cannot be set."""
-        shape = (self.out_channels, self.in_channels // self.groups, *self.kernel_size)
-        return Readout.of(next(self.parameters()), shape, lambda: self.fuse().get_parameter("weight"))
+        """The merged Conv's, for code that reads or sets a Conv's."""
+        return Readout.of(self, "weight", (self.out_channels, self.in_channels // self.groups, *self.kernel_size))
 
     @property
     def bias(self) -> Tensor:
-        return Readout.of(next(self.parameters()), (self.out_channels,), lambda: self.fuse().get_parameter("bias"))
+        return Readout.of(self, "bias", (self.out_channels,))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            getattr(self, name).copy_(value.detach())
+        else:
+            super().__setattr__(name, value)
 
     @property
     def family(self) -> Family:
