@@ -15,20 +15,17 @@ ROOT = Path(__file__).parent.parent
 @click.argument("names", nargs=-1)
 @click.option("--folder", type=click.Path(file_okay=False, resolve_path=True, path_type=Path), default="runs/cuda")
 def main(names: tuple[str, ...], folder: Path) -> None:
-    """Run the CUDA tests, then write peers.md, peers.svg and tuning.md to the folder."""
+    """Run the CUDA tests, then write the speed benchmark's files to the folder."""
     if problem := runtime.cuda_problem():  # or the tests would be skipped, and pass
         raise click.ClickException(f"CUDA does not work here: {problem}.")
     options = [*names, "--provider", "cuda", "--folder", str(folder)]
     _run("pytest", "-m", "cuda")
-    _run("benchmarks.peers", *options)
-    (folder / "tuning.md").write_text(_run("benchmarks.tuning", *options, "--threads", "1", stdout=subprocess.PIPE))
+    _run("benchmarks.speed", *options)
 
 
-def _run(module: str, *arguments: str, stdout: int | None = None) -> str:
-    done = subprocess.run([sys.executable, "-m", module, *arguments], cwd=ROOT, stdout=stdout, text=True)
-    if done.returncode:
+def _run(module: str, *arguments: str) -> None:
+    if subprocess.run([sys.executable, "-m", module, *arguments], cwd=ROOT).returncode:
         raise click.ClickException(f"{module} failed.")
-    return done.stdout
 
 
 if __name__ == "__main__":

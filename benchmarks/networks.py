@@ -12,9 +12,9 @@ from dbb_onnx.nn import export
 from dbb_onnx.nn.layers import RingOfBias
 from models import networks
 
-DBB = [f"dbb_{name}" for name in ("resnet18", "resnet50", "mobilenet", "alexnet", "vgg16")]
-TIMM = {"repvgg_a0": 224, "mobileone_s0": 224, "fastvit_t8": 256, "ghostnetv3_100": 224}
-NAMES = [*DBB, *TIMM, "densenet121", "resnet50"]
+DBB = [f"dbb_{name}" for name in ("resnet18", "resnet34", "resnet50", "mobilenet", "alexnet", "vgg16")]
+TIMM_WITH_BLOCKS = ["repvgg_a0", "mobileone_s0", "fastvit_t8", "ghostnetv3_100"]
+WITH_BLOCKS = [*DBB, *TIMM_WITH_BLOCKS]
 
 
 class AssignedRing(nn.Sequential):
@@ -44,28 +44,29 @@ def _settled(net: nn.Module, side: int) -> nn.Module:
             module.momentum = None
             module.weight.uniform_(0.3, 1.0)
             module.bias.normal_(0.1, 0.3)
+        elif isinstance(module, nn.Linear) and module.bias is not None:
+            module.bias.normal_(0, 0.02)  # an optimizer would drop a bias of zeros
         elif isinstance(module, nn.AdaptiveAvgPool2d) and module.output_size == (6, 6):
             net.set_submodule(name, nn.Identity())  # AlexNet's, which does nothing at 224 and stops this exporter
     net.train()(torch.randn(4, 3, side, side))
     return net.eval()
 
 
-def exported(name: str, folder: Path, side: int | None = None, batch: int = 1) -> tuple[Path, Path | None]:
+def exported(name: str, folder: Path, batch: int = 1) -> tuple[Path, Path | None]:
     """Files that exist are kept. A DBB network's hand file is the plain network, which is what conversion gives."""
-    base = name.removeprefix("dbb_")
-    side = side or TIMM.get(name) or networks.NETWORKS[base].size
-    trained, hand = (folder / f"{name}_{batch}x{side}.{form}.onnx" for form in ("trained", "hand"))
-    has_hand = name in TIMM or name != base
+    network = name.removesuffix(".dynamo")
+    base, has_hand = network.removeprefix("dbb_"), network.startswith("dbb_") or network in TIMM_WITH_BLOCKS
+    trained, hand = (folder / f"{name}_{batch}.{form}.onnx" for form in ("trained", "hand"))
     if not (trained.exists() and hand.exists() == has_hand):
         folder.mkdir(parents=True, exist_ok=True)
         torch.manual_seed(0)
-        net = _settled(
-            timm.create_model(name) if name in TIMM else networks.create(base, "dbb" if has_hand else "none"), side
-        )
-        forms = {trained: net}
+        net = timm.create_model(network) if base == network else networks.create(base, "dbb")
+        side = net.pretrained_cfg["input_size"][-1] if base == network else networks.NETWORKS[base].size
+        forms = {trained: _settled(net, side)}
         if has_hand:
-            forms[hand] = reparameterize_model(net) if name in TIMM else _settled(networks.create(base), side)
+            forms[hand] = reparameterize_model(net) if base == network else _settled(networks.create(base), side)
+        options = {"dynamo": False, "opset_version": 17} if network == name else {}
         with warnings.catch_warnings(action="ignore"):
             for path, form in forms.items():
-                export(form, torch.zeros(batch, 3, side, side), path, dynamo=False, opset_version=17)
+                export(form, torch.zeros(batch, 3, side, side), path, **options)
     return trained, hand if has_hand else None

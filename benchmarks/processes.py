@@ -9,10 +9,24 @@ from typing import NamedTuple
 _LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
-subprocess.run(sys.argv[2:], stdout=subprocess.DEVNULL, check=True, timeout=float(sys.argv[1]))
+# Python's own timeout polls, in steps of up to 50 ms.
+subprocess.run(["timeout", *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 """
 OPTIMIZE = [sys.executable, "-m", "dbb_onnx", "optimize"]
+
+
+def _script(module: str, call: str) -> list[str]:
+    code = f"import sys, onnx, {module}; onnx.save({module}.{call.format('onnx.load(sys.argv[1])')}, sys.argv[2])"
+    return [sys.executable, "-c", code]
+
+
+# Through their functions, which is their quickest way: onnxsim's command takes ten times as long on DBB networks.
+PEERS = {
+    "onnxsim": _script("onnxsim", "simplify({})[0]"),
+    "onnxslim": _script("onnxslim", "slim({})"),
+    "onnxoptimizer": _script("onnxoptimizer", "optimize({})"),
+}
 
 
 class Usage(NamedTuple):

@@ -28,7 +28,7 @@ from dbb_onnx.pipeline import select
 from dbb_onnx.pipeline.job import Job, Result, Rewriting
 from dbb_onnx.report.record import Comparison, Latency, Report, Verification
 from dbb_onnx.runtime import RunError
-from dbb_onnx.tune.search import Search, TuneOptions
+from dbb_onnx.tune.tuner import TuneOptions, tuned
 
 T = TypeVar("T")
 log = logging.getLogger("dbb_onnx")
@@ -121,7 +121,7 @@ def optimize(
     with job.storage.unchanged():
         result = job.rewrite_and_verify(settings, explain)
         if tuning:
-            result = Search(job, tuning, settings).run(result)
+            result = tuned(job, result, tuning, settings)
         if load_weights and (output is None or not job.storage.data_files):
             job.load_weights(result.model)
     job.write(result, output)

@@ -77,7 +77,8 @@ def _size_arithmetic(model: ModelProto) -> set[tuple[str, str]]:
 class Session:
     """Runs a model as it is written, or a comparison would be of onnxruntime's rewrites and not of ours.
 
-    With `as_deployed` it has onnxruntime's defaults instead, for timing. `tf32` is one of those, on CUDA.
+    With `as_deployed` it has onnxruntime's defaults instead, for timing. `tf32` is one of those, on CUDA. Planning
+    memory is another, which makes a session's second run as slow as its first.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class Session:
         custom_ops: Sequence[str] = (),
         threads: int = 0,
         as_deployed: bool = False,
+        plans_memory: bool = True,
         tf32: bool = False,
     ) -> None:
         ort = onnxruntime()
@@ -96,9 +98,10 @@ class Session:
         options.log_severity_level = 4
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next session
+        options.enable_mem_pattern = as_deployed and plans_memory
         if not as_deployed:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            options.enable_cpu_mem_arena = False
             options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy mapped weights
         if data_folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
@@ -157,8 +160,6 @@ class Session:
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
 
-        with _as_run_error():
-            run()
         return run
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import operators, ops, optimized, parse, run
+from helpers import assert_same, operators, ops, optimized, parse, run
 from hypothesis import example, given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
@@ -250,3 +250,58 @@ def test_a_name_that_two_sizes_share_is_not_spread():
     model = parse("g (float[N,S,S] x) => (float[N,S,S] y) { t = Transpose<perm=[0,2,1]>(x) y = Softmax(t) }")
     (declared,) = apply_passes(model).graph.value_info
     assert declared == onnx.helper.make_tensor_value_info("t", TensorProto.FLOAT, ["N", None, None])
+
+
+LOOP = """g (float[T,2,8] x, float[2,8] start, float[8,8] w_a, float[8,8] w_b) => (float[2,8] y, float[U,2,8] all) <int64 zero = {0}, int64 one = {1}, float limit = {9}> {
+  size = Shape(x)
+  length = Gather(size, zero)
+  go = Less(zero, length)
+  last, y, same, all = Loop("", go, zero, start, w_a) <body = step (int64 i, bool on, int64 t, float[2,8] state, float[8,8] weight)
+    => (bool more, int64 later, float[2,8] next, float[8,8] kept, float[2,8] seen) {
+    later = Add(t, one)
+    early = Less(later, length)
+    top = ReduceMax<keepdims=0>(state)
+    calm = Less(top, limit)
+    more = And(early, CONDITION)
+    kept = Identity(weight)
+    scores = ReduceSum<keepdims=0>(state)
+    bit = Greater(scores, limit)
+    found = Cast<to=7>(bit)
+    row = Gather(x, STEP)
+    product = MatMul(row, weight)
+    turned = MatMul(state, w_b)
+    sum = Add(product, turned)
+    next = Tanh(sum)
+    seen = Identity(next)
+  }>
+}"""
+
+
+@pytest.mark.parametrize(
+    ("step", "condition", "moves"),
+    [("t", "early", True), ("i", "on", True), ("found", "early", False), ("t", "calm", False)],
+)
+def test_a_product_leaves_a_loop_that_reads_every_row(step, condition, moves):
+    model = parse(LOOP.replace("STEP", step).replace("CONDITION", condition))
+    result = optimize(model, strict=True).model
+    assert any(node.op_type == "MatMul" for node in result.graph.node) == moves
+    assert apply_passes(result) == result
+    assert_same(model, result)
+
+
+WINDOWS = """g (float[BATCH,2,3,4] x, float[4,8] w_a, float[8] w_ab) => (float[M,2,24] y) <int64[3] rows = {-1,6,4}, int64[3] heads = {-1,2,24}> {
+  flat = Reshape(x, rows)
+  product = MatMul(flat, w_a)
+  sum = Add(w_ab, product)
+  y = Reshape(sum, heads)
+}"""
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"), [("N", {"Reshape": 2, "Gemm": 1}), ("2", {"Reshape": 2, "MatMul": 1, "Add": 1})]
+)
+def test_a_gemm_takes_the_place_of_matmul_and_add_at_a_symbolic_batch(batch, expected):
+    model = parse(WINDOWS.replace("BATCH", batch))
+    result = optimize(model, strict=True).model
+    assert ops(result) == expected
+    assert_same(model, result)

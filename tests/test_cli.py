@@ -149,5 +149,5 @@ def test_each_help_has_an_example(name):
 
 
 def test_the_shell_completes_pass_names():
-    words = {"_DBB_ONNX_COMPLETE": "bash_complete", "COMP_WORDS": "dbb-onnx optimize --skip conv", "COMP_CWORD": "3"}
+    words = {"_DBB_ONNX_COMPLETE": "bash_complete", "COMP_WORDS": "dbb-onnx optimize --skip conv-b", "COMP_CWORD": "3"}
     assert CliRunner().invoke(main, env=words, prog_name="dbb-onnx").output == "plain,conv-bn\n"

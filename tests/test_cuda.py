@@ -20,14 +20,16 @@ from onnx.shape_inference import InferenceError
 from test_tune import GHOST, STAGE, rewritten
 
 from dbb_onnx import InputError, apply_passes, optimize, runtime, verify
+from dbb_onnx.checks import timing
 from dbb_onnx.files import loading
-from dbb_onnx.tune import winograd
+from dbb_onnx.tune.activations import ACTIVATIONS
 from dbb_onnx.tune.channels import pad_channels
 from dbb_onnx.tune.groups import widen_groups
-from dbb_onnx.tune.search import Search
+from dbb_onnx.tune.phases import Tile
+from dbb_onnx.tune.winograd import WINOGRAD
 
 PROVIDER = Path(find_spec("onnxruntime").origin).parent / "capi" / "libonnxruntime_providers_cuda.so"
-FIXED_STAGE = STAGE.replace("SHAPE", "1,16,8,8")
+FIXED_STAGE = STAGE.replace("SHAPE", "1,24,8,8")
 SUMMED = "g (float[1,4,6,6] x, float[4,1,1] w_a) => (float[1,4,6,6] y) { y = Sum(x, w_a) }"
 ANSWERS = {
     "cudaGetDeviceCount": "(int *count) { *count = 1; return 0; }",
@@ -75,7 +77,7 @@ def rewritten_pairs():
                 continue
             results = [apply_passes(model)]
             if name in ("stage", "ghost"):
-                tuned = [winograd.as_pass(lambda _, s=split: winograd.Variant(4, 0, s)) for split in (False, True)]
+                tuned = [ACTIVATIONS, *(WINOGRAD.as_pass(lambda _, tile=tile: tile) for tile in (Tile(4), Tile(2, 2)))]
                 results += [rewritten(model, each) for each in (*tuned, pad_channels(8), widen_groups(8))]
             yield from ((f"{name} in {dtype} at opset {opset or 'of its own'}", before, result) for result in results)
 
@@ -154,7 +156,7 @@ def gpu(monkeypatch):
 
 @pytest.fixture
 def every_alternative_wins(monkeypatch):
-    monkeypatch.setattr(Search, "_speedups", staticmethod(lambda runners, _: [1.5] * (len(runners) - 1)))
+    monkeypatch.setattr(timing, "speedups", lambda runners, _: [1.5] * (len(runners) - 1))
 
 
 def test_a_model_fails_if_an_operator_moves_to_the_cpu(gpu):
@@ -186,9 +188,9 @@ def test_a_rewrite_that_moves_to_the_cpu_is_not_applied(gpu):
 @pytest.mark.usefixtures("every_alternative_wins")
 @pytest.mark.parametrize(("growth", "is_kept"), [(1.5, True), (12, False)])
 def test_tuning_for_cuda_is_verified_under_tf32(gpu, growth, is_kept):
-    gpu.tf32_error = staticmethod(lambda model: 3e-4 * (1 if "Conv" in ops(model) else growth))
+    gpu.tf32_error = staticmethod(lambda model: 3e-4 * (growth if ops(model)["Conv"] > 3 else 1))
     result, report = optimize(parse(FIXED_STAGE), tune=True, providers=["cuda"], strict=True)
-    assert ("Conv" not in ops(result)) == is_kept
+    assert (ops(result)["Conv"] > 3) == is_kept
     assert any("TF32" in note for note in report.tuning.notes) != is_kept
 
 

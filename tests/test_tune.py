@@ -11,21 +11,39 @@ from hypothesis import given
 from hypothesis import strategies as st
 from random_graphs import any_graph
 
-from dbb_onnx import InputError, apply_passes, optimize
+from dbb_onnx import InputError, apply_passes, optimize, runtime
+from dbb_onnx.checks import timing
 from dbb_onnx.pipeline.driver import Driver
-from dbb_onnx.tune import winograd
+from dbb_onnx.tune import search
+from dbb_onnx.tune.activations import ACTIVATIONS
 from dbb_onnx.tune.channels import pad_channels
 from dbb_onnx.tune.groups import widen_groups
-from dbb_onnx.tune.search import Search
+from dbb_onnx.tune.height_one import HEIGHT_ONE
+from dbb_onnx.tune.neighbours import NEIGHBOURS
+from dbb_onnx.tune.phases import Tile
+from dbb_onnx.tune.softmax import SOFTMAX
+from dbb_onnx.tune.winograd import WINOGRAD
 
-STAGE = """g (float[SHAPE] x, float[16,16,3,3] w_a, float[16] w_ab, float[16,16,3,3] w_b, float[24,16,3,3] w_c, float[24] w_cb)
-  => (float[N,24,H,W] y, float[N,16,H,W] r) {
+STAGE = """g (float[SHAPE] x, float[24,24,3,3] w_a, float[24] w_ab, float[24,24,3,3] w_b, float[32,24,3,3] w_c, float[32] w_cb, float[24,1,1] w_gain)
+  => (float[N,32,H,W] y, float[N,24,H,W] r) {
   a = Conv<pads=[1,1,1,1]>(x, w_a, w_ab)
-  p = Relu(a)
+  p = Sigmoid(a)
   b = Conv<pads=[1,1,1,1]>(p, w_b)
   s = Add(b, x)
-  r = LeakyRelu(s)
+  t = Mul(s, w_gain)
+  r = LeakyRelu(t)
   y = Conv<pads=[1,1,1,1]>(r, w_c, w_cb)
+}"""
+VOICE = """g (float[N,8,T] x, float[8,8,5] w_a, float[8] w_ab, float[8,1,3] w_b, float[4,8,4] w_c, float[8,1] w_gain, float[1] w_all)
+  => (float[N,4,U] y, float[N,8,T] s) <float floor = {-0.4}> {
+  a = Conv<pads=[4,4], dilations=[2], kernel_shape=[5]>(x, w_a, w_ab)
+  p = Mul(a, w_gain)
+  q = LeakyRelu(p)
+  m = Max(floor, q)
+  b = Conv<group=8, auto_pad="SAME_UPPER">(m, w_b)
+  s = Add(x, b)
+  t = Sub(w_all, s)
+  y = Conv<strides=[3], pads=[1,2]>(t, w_c)
 }"""
 GHOST = """g (float[1,8,6,6] x, float[6,8,1,1] w_a, float[6] w_ab, float[6,1,3,3] w_b, float[12,8,1,1] w_c, float[3,12,1,1] w_d,
   float[12,3,1,1] w_e, float[12,1,1] p_gain, float[8,12,1,1] w_f) => (float[1,8,12,12] y) <int64[4] larger = {1,12,12,12}> {
@@ -51,24 +69,74 @@ def rewritten(model, alternative):
     return Driver([alternative]).run(lambda: view(model)).to_model()
 
 
-@pytest.mark.parametrize("shape", ["1,16,8,8", "2,16,7,13", "1,16,1,2"])
-@pytest.mark.parametrize("variant", [(4,), (2,), (4, 3), (4, 0, True), (3, 0, True), (2, 5, True)], ids=str)
+@pytest.mark.parametrize("shape", ["1,24,8,8", "N,24,7,13", "2,24,5,4", "1,24,10,6", "1,24,4,7"])
+@pytest.mark.parametrize("tile", [Tile(4), Tile(2), Tile(2, 2), Tile(4, 2)], ids=str)
 @pytest.mark.parametrize("opset", [9, 21])
-def test_winograd_is_exact_in_standard_operators(variant, shape, opset):
+def test_winograd_is_exact_in_standard_operators(tile, shape, opset):
     model = parse(STAGE.replace("SHAPE", shape), opset, 10)
-    result = rewritten(model, winograd.as_pass(lambda run: winograd.Variant(*variant)))
-    assert ops(result).keys() <= {
-        "Gather",
-        "Gemm",
-        "MatMul",
-        "Reshape",
-        "Transpose",
-        "Concat",
-        "Add",
-        "Relu",
-        "LeakyRelu",
-    }
-    assert ops(result)["Transpose"] == 4  # in and out of two runs, which the second output parts
+    result = rewritten(model, WINOGRAD.as_pass(lambda run: tile))
+    assert ops(result).keys() - ops(model).keys() <= {"Reshape", "Transpose", "Concat", "Slice"}
+    assert all(weight.shape[2:] != (3, 3) for weight in weights(result).values())
+    assert_same(model, result)
+
+
+@pytest.mark.parametrize("shape", ["N,24,H,W", "1,24,H,6", "1,24,7,W"])
+@pytest.mark.parametrize("tile", [Tile(4), Tile(2)], ids=str)
+def test_winograd_keeps_sizes_symbolic(tile, shape):
+    model = parse(STAGE.replace("SHAPE", shape))
+    result = rewritten(model, WINOGRAD.as_pass(lambda run: tile))
+    assert all(weight.shape[2:] != (3, 3) for weight in weights(result).values())
+    assert_same(model, result, sizes=range(1, 10))
+
+
+@pytest.mark.parametrize("opset", [9, 12, 21])
+def test_convs_over_one_axis_share_one_image_and_keep_their_activations(opset):
+    model = parse(VOICE, opset, 10)
+    lifted = rewritten(model, HEIGHT_ONE)
+    assert (ops(lifted)["Unsqueeze"], ops(lifted)["Squeeze"]) == (1, 2)
+    assert_same(model, lifted)
+
+
+@pytest.mark.parametrize("opset", [9, 21])
+def test_activations_and_skips_are_given_convs(opset):
+    model = parse(
+        """g (float[N,8,H,W] x, float[8,8,1,1] w_a, float[8,8,1,1] w_b) => (float[N,8,H,W] y) <float floor = {-0.4}, float[1] top = {0.5}> {
+          a = Conv(x, w_a)
+          p = LeakyRelu<alpha=0.5>(a)
+          m = Max(floor, p)
+          s = Add(m, x)
+          q = LeakyRelu(s)
+          n = Min(q, top)
+          y = Conv(n, w_b)
+        }""",
+        opset,
+        10,
+    )
+    result = rewritten(model, ACTIVATIONS)
+    assert ops(result) == {"Conv": 6, "LeakyRelu": 2, "Clip": 2, "Add": 1}
+    assert_same(model, result)
+
+
+@pytest.mark.parametrize(
+    "window", ["pads=[1,2,1,2]", "strides=[2,3], pads=[0,1,2,0]", "dilations=[2,1]", 'auto_pad="SAME_LOWER"']
+)
+@pytest.mark.parametrize(("count", "width"), [(2, 40), (4, 53), (8, 41)])
+def test_neighbouring_pixels_as_channels(count, width, window):
+    model = parse(
+        f"g (float[N,5,H,{width}] x, float[3,5,3,4] w_a, float[3] w_ab) => (float[N,3,U,V] y) {{ y = Conv<{window}>(x, w_a, w_ab) }}"
+    )
+    result = rewritten(model, NEIGHBOURS.as_pass(lambda site: count))
+    assert [len(weights(result)[node.input[1]]) for node in result.graph.node if node.op_type == "Conv"] == [3 * count]
+    assert_same(model, result)
+
+
+@pytest.mark.parametrize(
+    ("opset", "axis", "is_spelled"), [(13, 1, True), (18, -2, True), (13, 2, False), (11, 1, False)]
+)
+def test_softmax_is_spelled_out_on_inner_axes(opset, axis, is_spelled):
+    model = parse(f"g (float[N,4,T] x) => (float[N,4,T] y) {{ y = Softmax<axis={axis}>(x) }}", opset)
+    result = rewritten(model, SOFTMAX)
+    assert ("Softmax" not in ops(result)) == is_spelled
     assert_same(model, result)
 
 
@@ -170,38 +238,53 @@ def test_layout_alternatives_are_exact_on_any_graph(seed, propose):
 @pytest.fixture
 def clock(monkeypatch):
     """Makes every alternative this many times as fast as what it is timed against."""
-    return lambda speedup: monkeypatch.setattr(
-        Search, "_speedups", staticmethod(lambda runners, _: [speedup] * (len(runners) - 1))
-    )
+    return lambda speedup: monkeypatch.setattr(timing, "speedups", lambda runners, _: [speedup] * (len(runners) - 1))
 
 
-@pytest.mark.parametrize("speedup", [0.5, 1.02])
-@pytest.mark.parametrize("text", [STAGE.replace("SHAPE", "1,16,8,8"), GHOST], ids=["stage", "ghost"])
+@pytest.mark.parametrize("speedup", [0.5, 1.005])
+@pytest.mark.parametrize("text", [STAGE.replace("SHAPE", "1,24,8,8"), GHOST], ids=["stage", "ghost"])
 def test_without_a_clear_win_the_output_is_the_default(speedup, text, clock):
     clock(speedup)
     result, report = optimize(parse(text), tune=True)
     assert (result, report.tuning.choices) == (apply_passes(parse(text)), [])
 
 
-def test_a_symbolic_size_is_fixed_only_if_given_and_is_stated(clock, tmp_path):
+def test_a_tuned_model_keeps_its_symbolic_sizes(clock, tmp_path):
     clock(1.5)
-    model, out = parse(STAGE.replace("SHAPE", "N,16,H,W")), tmp_path / "out.onnx"
+    model, out = parse(STAGE.replace("SHAPE", "N,24,H,W")), tmp_path / "out.onnx"
     onnx.save(model, tmp_path / "in.onnx")
-    assert "--input-shape" in command("optimize", tmp_path / "in.onnx", out, "--tune").output
-    assert list(onnx.load(out).graph.input) == list(model.graph.input)
-
-    options = ["--tune", "--strict", "--threads", "1", "--input-shape", "x=2,16,9,10", "--json", tmp_path / "r.json"]
+    options = ["--tune", "--strict", "--threads", "1", "--input-shape", "x=2,24,9,10", "--json", tmp_path / "r.json"]
     output, result = command("optimize", tmp_path / "in.onnx", out, *options).output, onnx.load(out)
-    assert "1.50x as fast as the default output, by Winograd for 3 Convs" in output
-    assert "runs only at x=2,16,9,10" in output
-    assert [(entry.key, entry.value) for entry in result.metadata_props] == [
-        ("dbb_onnx.fixed_input_shapes", "x=2,16,9,10")
-    ]
-    assert [dim.dim_value for dim in result.graph.input[0].type.tensor_type.shape.dim] == [2, 16, 9, 10]
-    assert json.loads((tmp_path / "r.json").read_text())["after"]["convs"] == 0
-    assert_same(model, result, sizes=[9])
+    assert "as fast as the default output, by Winograd for 3 Convs (1.50x)" in output
+    assert list(result.graph.input) == list(model.graph.input)
+    assert json.loads((tmp_path / "r.json").read_text())["after"]["convs"] == ops(result)["Conv"] > 3
+    assert_same(model, result, sizes=[3, 9])
     assert command("verify", tmp_path / "in.onnx", out).exit_code == 0
-    assert not optimize(model, tune=True, inputs=feed(model, 9)).report.tuning.fixed_shapes
+
+
+@pytest.mark.parametrize("text", [STAGE.replace("SHAPE", "N,24,H,W"), VOICE], ids=["stage", "voice"])
+def test_tuning_works_from_given_inputs(text, clock):
+    clock(1.5)
+    model = parse(text)
+    result, report = optimize(model, tune=True, inputs=feed(model, 9), strict=True)
+    assert report.tuning.choices
+    assert_same(model, result)
+
+
+def test_a_slow_model_is_run_only_as_often_as_the_budget_allows(monkeypatch):
+    """Each run takes two seconds by this clock, and nothing else takes any."""
+    now, run_model, repeater = [0.0], runtime.Session.run, runtime.Session.repeater
+
+    def tick():
+        now[0] += 2
+
+    monkeypatch.setattr(runtime.Session, "run", lambda *arguments: (tick(), run_model(*arguments))[1])
+    monkeypatch.setattr(runtime.Session, "repeater", lambda *arguments: (repeater(*arguments), tick)[1])
+    for module in (timing, search):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    report = optimize(parse(GHOST), tune=True, tune_seconds=10, verify=False).report
+    assert 6 < now[0] <= 10
+    assert "budget" in report.tuning.notes[0]
 
 
 def test_a_wrong_alternative_is_dropped(clock, monkeypatch):
@@ -223,7 +306,7 @@ def test_the_budget_and_a_model_that_cannot_be_timed_are_reported():
 
 
 def test_with_the_real_clock():
-    model = parse(STAGE.replace("SHAPE", "1,16,12,12"))
+    model = parse(STAGE.replace("SHAPE", "1,24,12,12"))
     assert_same(model, optimize(model, tune=True, threads=1, tune_seconds=3, strict=True).model)
 
 

@@ -61,6 +61,8 @@ class Size:
         raise Refusal("it subtracts a symbolic size from a number, and the result may be negative")
 
     def __floordiv__(self, other: int) -> "Dim":
+        if other == 1:
+            return self
         exact = quotient([self], [other]) if self.symbol.product else None
         return exact or Size(self.symbol, self.offset, self.divisor * int(other))
 

@@ -97,7 +97,7 @@ class Feeds:
         trial = trial._replace(values=Range.UNIT) if trial.values in self.left_out else trial
         return self.given | {name: self._generate(name, trial, random) for name in self.facts}
 
-    def _generate(self, name: str, trial: Trial, random: np.random.Generator) -> Array:
+    def _generate(self, name: str, trial: Trial, random: "np.random.Generator") -> Array:
         fact, uses, shape = self.facts[name], self.uses[name], self._shape(name, trial.sizes)
         if fact.shape is None or fact.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
             raise Refusal(f"input '{name}' cannot be made up; give it with --inputs or --input-shape")
@@ -125,7 +125,7 @@ class Feeds:
         with np.errstate(over="ignore"):
             return np.asarray(values).astype(fact.numpy_type, copy=False)
 
-    def _rows(self, name: str, count: int, random: np.random.Generator) -> Array:
+    def _rows(self, name: str, count: int, random: "np.random.Generator") -> Array:
         """As many different ones as there is room for, the last and the first among them."""
         rows, first = self.uses[name].rows, self.first_rows.get(name, np.zeros(0, int))
         wanted = [*random.permutation(first[first < rows]), rows - 1, 0, *random.choice(rows, min(rows, count), False)]
@@ -134,7 +134,7 @@ class Feeds:
 
 
 def _reals(
-    kind: Range, shape: list[int], mean: Array | float, spread: Array | float, random: np.random.Generator
+    kind: Range, shape: list[int], mean: Array | float, spread: Array | float, random: "np.random.Generator"
 ) -> Array:
     if kind is Range.PIXELS:
         return random.integers(0, 256, shape, np.uint8)

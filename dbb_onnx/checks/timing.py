@@ -1,6 +1,6 @@
 """Latency side by side. Machines drift, so models take turns and only figures from one race are compared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 
 import numpy as np
@@ -17,52 +17,79 @@ from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.record import Latency
 
-WARM_UP = 2  # runs; the first sizes the memory pool and the second plans its use
 FEWEST_TURNS, MOST_TURNS = 7, 2000
+NOISE = 0.06  # of a single turn
 
 
 class Target:
     """Where, and on what inputs, a model is to run."""
 
-    def __init__(self, provider: str, threads: int, input_shapes: InputShapes, given: Feed | None = None) -> None:
+    def __init__(
+        self,
+        provider: str,
+        threads: int,
+        input_shapes: InputShapes,
+        given: Feed | None = None,
+        plans_memory: bool = True,
+    ) -> None:
         self.provider, self.threads = checked_provider(provider), threads
-        self.input_shapes, self.given = input_shapes, given or {}
+        self.input_shapes, self.given, self.plans_memory = input_shapes, given or {}, plans_memory
+        self.feed: Feed = {}  # of the latest runner
+        self.first_run_seconds = 0.0  # likewise
 
-    def runner(self, model: ModelProto, storage: Storage, feed: Feed | None = None) -> Callable[[], None]:
-        """Without a `feed`, on the first generated one that the model runs on."""
+    def runner(self, model: ModelProto, storage: Storage, feeds: Iterable[Feed] | None = None) -> Callable[[], None]:
+        """On the first of the `feeds` that the model runs on. By default they are generated."""
         with loadable(model, storage) as (ready, folder):
-            session = runtime.Session(ready, self.provider, data_folder=folder, threads=self.threads, as_deployed=True)
-            if feed is None:
+            session = runtime.Session(
+                ready,
+                self.provider,
+                data_folder=folder,
+                threads=self.threads,
+                as_deployed=True,
+                plans_memory=self.plans_memory,
+            )
+            if feeds is None:
                 context = Context(model, storage, input_shapes=named(self.input_shapes, model))
-                feed = _working_feed(session, Feeds(Graph(model.graph, context), self.given))
-            return session.repeater(feed)
+                feeds = generated(Feeds(Graph(model.graph, context), self.given))
+            self._find_feed(session, feeds)
+            return session.repeater(self.feed)
+
+    def _find_feed(self, session: runtime.Session, feeds: Iterable[Feed]) -> None:
+        errors = []
+        for feed in feeds:
+            try:
+                start = perf_counter()
+                session.run(feed, SECONDS)
+                self.feed, self.first_run_seconds = feed, perf_counter() - start
+                return
+            except runtime.RunError as error:
+                errors.append(error)
+                if isinstance(error, runtime.TimeLimit):
+                    break
+        raise errors[0]
 
 
-def _working_feed(session: runtime.Session, feeds: Feeds) -> Feed:
-    errors = []
-    for sizes in feeds.sizes.search():
-        try:
-            session.run(feed := feeds.make(Trial(sizes)), SECONDS)
-            return feed
-        except runtime.RunError as error:
-            errors.append(error)
-            if isinstance(error, runtime.TimeLimit):
-                break
-    raise errors[0]
+def generated(feeds: Feeds) -> Iterable[Feed]:
+    return (feeds.make(Trial(sizes)) for sizes in feeds.sizes.search())
 
 
 def race(runners: Sequence[Callable[[], None]], seconds: float, fewest_turns: int = FEWEST_TURNS) -> Array:
     """Seconds taken, by turn and runner. The order changes each turn, as each run warms the cache for the next."""
-    for run in [*runners] * (WARM_UP - 1):  # making a runner ran it once
-        run()
     random, turns, deadline = np.random.default_rng(0), list[Array](), perf_counter() + seconds
-    while len(turns) < fewest_turns or (perf_counter() < deadline and len(turns) < MOST_TURNS):
+    while len(turns) <= fewest_turns or (perf_counter() + turns[-1].sum() < deadline and len(turns) < MOST_TURNS):
         turns.append(np.empty(len(runners)))
         for index in random.permutation(len(runners)):
             start = perf_counter()
             runners[index]()
             turns[-1][index] = perf_counter() - start
-    return np.array(turns)
+    return np.array(turns[1:] or turns)  # the first turn warms up, unless it is the only one
+
+
+def speedups(runners: Sequence[Callable[[], None]], seconds: float) -> list[float]:
+    """Of each over the first, turn by turn, which cancels drift. With few turns, some is put down to luck."""
+    times = race(runners, seconds, fewest_turns=0)
+    ratios: list[float] = (np.median(times[:, :1] / times[:, 1:], axis=0) - NOISE / len(times) ** 2).tolist()
+    return ratios
 
 
 def latencies(names: Sequence[str], times: Array) -> list[Latency]:

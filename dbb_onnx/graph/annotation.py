@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from onnx import GraphProto, ValueInfoProto, helper
 
-from dbb_onnx.algebra.size import Dim
+from dbb_onnx.algebra.size import Dim, Size, is_static
 from dbb_onnx.graph.facts import Fact
 from dbb_onnx.graph.view import Graph
 
@@ -50,3 +50,20 @@ def _correct(value: ValueInfoProto, fact: Fact) -> None:
         for dim, size in zip(dims, fact.shape or (), strict=True):
             if isinstance(size, int):
                 dim.dim_value = size
+
+
+def name_equal_sizes(graph: Graph, target: GraphProto) -> None:
+    """Declare that the operands of a sum have one shape. onnxruntime puts an Add into a Conv only if it can tell."""
+    if graph.context.inference.has_disputes:
+        return
+    declared, names = {value.name: value for value in target.value_info}, _names_of_sizes(graph)
+    for node in (node for node in graph.nodes if node.op in ("Add", "Mul", "Sum") and not node.in_call):
+        shape = node.outputs[0].fact.shape
+        if not shape or is_static(shape) or any(tensor.fact.shape != shape for tensor in node.inputs):
+            continue
+        for size in (size for size in shape if isinstance(size, Size) and size not in names):
+            names[size] = graph.context.fresh_name("dbb_onnx_size")
+        dims = [size if isinstance(size, int) else names[size] for size in shape]
+        for tensor in dict.fromkeys(each for each in node.inputs if each.producer and not each.protected):
+            value = declared.get(tensor.name) or declared.setdefault(tensor.name, target.value_info.add())
+            value.CopyFrom(helper.make_tensor_value_info(tensor.name, tensor.fact.dtype, dims))

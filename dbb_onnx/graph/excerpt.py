@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from onnx import GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TensorProto, helper
 
-from dbb_onnx.algebra.size import guess
 from dbb_onnx.files import protos
 from dbb_onnx.graph.facts import Fact
 from dbb_onnx.graph.nodes import Node, Tensor
@@ -52,12 +51,3 @@ class Excerpt(NamedTuple):
                 )
         graph.output.extend(map(helper.make_empty_tensor_value_info, dict.fromkeys(self.outputs)))
         return ModelProto(ir_version=10, graph=graph, opset_import=opsets)
-
-    def standalone(self, opsets: Iterable[OperatorSetIdProto]) -> ModelProto:
-        """With its constants stored, and its other inputs at their likely sizes."""
-        constants = {name: fact.value() for name, fact in self.inputs.items() if fact.constant}
-        model = self.model(opsets, {name: numpy_helper.from_array(value, name) for name, value in constants.items()})
-        for value in model.graph.input:
-            fact = self.inputs[value.name]
-            value.type.CopyFrom(helper.make_tensor_type_proto(fact.dtype, [guess(dim) for dim in fact.dims]))
-        return model

@@ -39,12 +39,14 @@ _ORDER = (
     "fold_constants:PASS",
     "declarations:STORE",
     "inline_if:PASS",
+    "loop_products:PASS",
     "share:PASS",
     "no_ops:PASS",
     "join_views:PASS",
     "join_slices:PASS",
     "cancel_transposes:PASS",
     "fold_sizes:PASS",
+    "gemm:PASS",
     "declarations:ANNOTATE",
 )
 PASSES: tuple[Pass, ...] = tuple(resolve_name(f"dbb_onnx.passes.{name}") for name in _ORDER)

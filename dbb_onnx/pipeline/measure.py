@@ -11,6 +11,7 @@ from dbb_onnx.files import protos
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.operators import FILTER_OPS
 from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.shapes import RESHAPES
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import filter_form
 
@@ -31,7 +32,7 @@ class Effect:
         new = (tensor for tensor in read if tensor.name not in graph.tensors)
         self.bytes = sum(_stored_bytes(graph, tensor) for tensor in new) - self.freed_bytes
         self.bytes += sum(node.proto.ByteSize() for node in self.added if node.op == "Constant")
-        if any(node.op == "If" for node in self.removed):  # its branch's weights move, and the other's go
+        if any(node.has_bodies for node in self.removed):  # a subgraph's weights move out, or go
             self.bytes = min(self.bytes, 0)
 
     def _change(self, count: Callable[[Node], int]) -> int:
@@ -39,13 +40,14 @@ class Effect:
 
     @property
     def is_progress(self) -> bool:
-        """Fewer operations on data; else less work; then fewer nodes, or links among sizes; then bytes."""
+        """Fewer operations on data; else less work; then fewer nodes, passes over data, links among sizes, bytes."""
         if operations := self._change(_operations):
             return operations < 0
         # A rewrite that changes no arithmetic changes no work, whatever the guesses at symbolic sizes say.
         if not self.rewrites[0].tidies and (work := self._change(_work)):
             return work < 0
-        return (len(self.added) - len(self.removed) or self._change(_computed) or self.bytes) < 0
+        nodes = len(self.added) - len(self.removed)
+        return (nodes or self._change(_sweeps_data) or self._change(_computed) or self.bytes) < 0
 
     @property
     def grows_for_nothing(self) -> bool:
@@ -124,7 +126,7 @@ def _operations(node: Node) -> int:
 
 
 def _nested_operations(node: NodeProto) -> int:
-    """At least as many as its subgraphs would have if they were inlined."""
+    """More than its subgraphs would have if they were inlined, and less for each node that moves out."""
     return 1 + len(node.input) + sum(_nested_operations(inner) for body in protos.bodies(node) for inner in body.node)
 
 
@@ -135,6 +137,10 @@ def _work(node: Node) -> int:
         return round(cost.term(form.terms[0]))
     moved = sum(volume(tensor.fact.shape or ()) for tensor in (*node.inputs, *node.outputs) if tensor.is_data)
     return round(cost.sweep(moved // 2))
+
+
+def _sweeps_data(node: Node) -> bool:
+    return node.op not in RESHAPES and _operations(node) > 0
 
 
 def _computed(node: Node) -> int:

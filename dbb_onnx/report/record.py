@@ -158,7 +158,7 @@ class Tuning:
     threads: int
     choices: list[Choice] = field(default_factory=list)  # empty if the output is the default one
     speedup: float = 1.0  # over the default output
-    fixed_shapes: dict[str, list[int]] = field(default_factory=dict)  # of inputs that had symbolic sizes
+    fixed_shapes: dict[str, list[int]] = field(default_factory=dict)  # always empty; format 1 of the JSON has the key
     notes: list[str] = field(default_factory=list)
 
 

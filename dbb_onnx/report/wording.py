@@ -29,9 +29,11 @@ DEEDS = {
     "hard-swish": "hard swish shortened",
     "cancel-transposes": "Transposes cancelled",
     "fold-sizes": "size arithmetic shortened",
+    "gemm": "MatMuls and Adds joined",
     "inline-if": "Ifs decided",
     "join-slices": "Slices joined",
     "join-views": "Reshapes and Transposes joined",
+    "loop-products": "products moved out of Loops",
     "remove-no-ops": "nodes that do nothing removed",
     "store-constants": "Constants stored as initializers",
     "padding": "Pad absorbed",
@@ -141,8 +143,6 @@ def _tuning(tuning: Tuning) -> list[Line]:
         lines = [
             Line(f"Tuned for {target}: {tuning.speedup:.2f}x as fast as the default output, by {choices}.", "good")
         ]
-    if tuning.fixed_shapes:
-        lines.append(Line(f"The tuned model runs only at {_shapes(tuning.fixed_shapes)}.", "warning"))
     return lines + [Line(f"While tuning, {note}.", "warning") for note in tuning.notes]
 
 

@@ -19,6 +19,7 @@ from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, reduced_axes, with_channels
+from dbb_onnx.tune.sets import Sets
 
 ON_EACH_CHANNEL = POINTWISE | {*POOLS, "MaxPool", "GlobalMaxPool", "BatchNormalization"}
 
@@ -52,26 +53,12 @@ def _role(node: Node) -> str | None:
     )
 
 
-class _Sets:
-    def __init__(self) -> None:
-        self._parents: dict[Tensor, Tensor] = {}
-
-    def __getitem__(self, tensor: Tensor) -> Tensor:
-        while (parent := self._parents.get(tensor, tensor)) is not tensor:
-            self._parents[tensor], tensor = self._parents.get(parent, parent), parent
-        return tensor
-
-    def join(self, node: Node) -> None:
-        for tensor in (tensor for tensor in node.inputs if tensor.is_data):
-            self._parents[self[node.outputs[0]]] = self[tensor]
-
-
 def _orders(graph: Graph, roles: dict[Node, str], block: int) -> dict[Tensor, Array]:
     """For each tensor to be padded, the old channel that each new one holds."""
-    spaces, families = _Sets(), _Sets()  # a family is the spaces that Concats tie together
+    spaces, families = Sets(), Sets()  # a family is the spaces that Concats tie together
     for node, role in roles.items():
         for sets in {"each": (spaces, families), "concat": (families,)}.get(role, ()):
-            sets.join(node)
+            sets.join(node.outputs[0], (tensor for tensor in node.inputs if tensor.is_data))
     images = [tensor for tensor in graph.tensors.values() if tensor.is_data and _channels(tensor)]
     cuts = {spaces[tensor]: {0, _channels(tensor)} for tensor in images}
     parts = [

@@ -1,236 +1,129 @@
 """Time the alternatives on the target, and keep those that make the whole model faster."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from math import prod, sqrt
 from time import perf_counter
-from typing import NamedTuple
 
-import numpy as np
-from onnx import ModelProto, TensorProto, helper
-
-from dbb_onnx.checks.given import named
+from dbb_onnx.checks import timing
+from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.regions import RegionCheck
-from dbb_onnx.checks.settings import Settings
-from dbb_onnx.checks.timing import Target, race
-from dbb_onnx.errors import InputError, Refusal
-from dbb_onnx.explain.census import multiply_adds
+from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.recorder import Recorder, chained
-from dbb_onnx.graph.context import Context
-from dbb_onnx.graph.excerpt import Excerpt
-from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.annotation import name_equal_sizes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.pipeline.job import Job, Result
-from dbb_onnx.report.record import Choice, Tuning, Verification
-from dbb_onnx.report.wording import spelled_shapes
+from dbb_onnx.report.record import Choice, Tuning
 from dbb_onnx.runtime import RunError
-from dbb_onnx.tune import winograd
+from dbb_onnx.tune.activations import ACTIVATIONS
+from dbb_onnx.tune.alternative import Local
 from dbb_onnx.tune.channels import pad_channels
+from dbb_onnx.tune.fitting import fitted
 from dbb_onnx.tune.groups import widen_groups
+from dbb_onnx.tune.height_one import HEIGHT_ONE
+from dbb_onnx.tune.neighbours import NEIGHBOURS
+from dbb_onnx.tune.softmax import SOFTMAX
+from dbb_onnx.tune.winograd import WINOGRAD
 
+# Those that gain most where they apply come first, and each before any that it makes work for.
+ALTERNATIVES: Sequence[Pass | Local] = (
+    HEIGHT_ONE,
+    WINOGRAD,
+    NEIGHBOURS,
+    *(for_block(block) for for_block in (widen_groups, pad_channels) for block in (16, 8)),  # AVX-512 and AVX2
+    SOFTMAX,
+    ACTIVATIONS,
+)
 LEAST_GAIN = 1.03  # of everything together
 LEAST_STEP = 1.01  # of one alternative
-LEAST_ALONE = 1.1  # of a run timed alone, where its weights stay in cache as they will not in the model
-SURE_ALONE = 1.4  # below this, the whole model is timed without the run too
-TF32_GROWTH = 2  # how many times the default output's error under TF32 a tuned model may have
-BLOCKS = (8, 16)  # channels in a vector: AVX2 and AVX-512
-FIXED_SHAPES = "dbb_onnx.fixed_input_shapes"
+SITE_SHARE = 0.6  # of the spare time, for the sites of one alternative
+RACE_SHARE = 0.04  # of the budget, for one race of whole models
 log = logging.getLogger("dbb_onnx")
 
 
-class TuneOptions(NamedTuple):
-    provider: str
-    threads: int
-    seconds: float
-
-    @staticmethod
-    def checked(tune: bool, providers: Sequence[str], threads: int, seconds: float) -> "TuneOptions | None":
-        if tune and len(set(providers)) > 1:
-            raise InputError("Tuning is for one provider; give just one.")
-        if not tune and (threads, seconds) != (0, 60.0):
-            raise InputError("Threads and a time budget are for tuning; add --tune or drop them.")
-        return TuneOptions(providers[0] if providers else "cpu", threads, seconds) if tune else None
-
-
 class Search:
-    """Without `settings`, nothing is verified."""
+    """`best` is the default result with the `winners` applied. Nothing is verified here."""
 
-    def __init__(self, job: Job, options: TuneOptions, settings: Settings | None) -> None:
-        self.job, self.settings = job, settings
-        self.target = Target(options.provider, options.threads, job.shapes, job.feed)
-        # A region that fails is an alternative less, and no fault in the output.
-        self.check = RegionCheck(settings, Verification()) if settings else None
-        self.seconds, self.deadline = options.seconds, perf_counter() + options.seconds
-        self.tuning = Tuning(self.target.provider, options.threads)
-        self._slowest_race = 0.0
+    def __init__(self, job: Job, default: Result, tuning: Tuning, seconds: float) -> None:
+        self.job, self.default, self.tuning = job, default, tuning
+        # A slow model may have time for only two runs.
+        self.target = timing.Target(tuning.provider, tuning.threads, job.shapes, job.feed, plans_memory=False)
+        self.seconds, self.deadline = seconds, perf_counter() + seconds
+        self.best, self.winners = default, list[Pass]()
+        self._view: Graph | None = None  # of the best model, kept until an alternative that loses has edited it
+        self._trial_seconds = 0.0  # the least that it takes to judge another whole model
 
-    def run(self, default: Result) -> Result:
-        """`default` itself unless something is clearly faster and, where we verify, compares equal in full."""
-        best = self._fastest(default)
-        if self.check and (failure := Verification(faults=self.check.verification.faults).failure()):
-            self.tuning.notes.append(f"an alternative was dropped. {failure.removesuffix('.')}")
-        comparisons = self.job.compare(best, self.settings) if best is not default and self.settings else []
-        if failure := Verification(comparisons).failure():
-            self.tuning.notes.append(f"a faster model was dropped. {failure.removesuffix('.')}")
-            best = default
-        elif comparisons and (failure := self._failure_under_tf32(default, best)):
-            self.tuning.notes.append(f"a faster model was dropped, as TF32 harms it. {failure.removesuffix('.')}")
-            best = default
-        if best is default:
-            self.tuning = Tuning(self.target.provider, self.target.threads, notes=self.tuning.notes)
-        elif best.report.verification:
-            best.report.verification.comparisons = comparisons
-        if best is not default and any(entry.key == FIXED_SHAPES for entry in best.model.metadata_props):
-            self.tuning.fixed_shapes, best.report.assumed_shapes = best.report.assumed_shapes, {}
-        best.report.tuning = self.tuning
-        return best
-
-    def _failure_under_tf32(self, default: Result, best: Result) -> str:
-        """CUDA is timed and deployed with TF32, which rounds factors as float16 does. Winograd amplifies that."""
-        job, settings = self.job, self.settings
-        if not settings or self.target.provider != "cuda":
-            return ""
-
-        def compared(result: Result, rtol: float) -> Verification:
-            return Verification(job.compare(result, replace(settings, rtol=rtol), tf32=True))
-
-        types = default.report.before.types | default.report.after.types
-        least, most = settings.tolerance(types).rtol, settings.tolerance({*types, TensorProto.FLOAT16}).rtol
-        return compared(best, min(most, max(least, TF32_GROWTH * compared(default, most).error))).failure()
-
-    def _fastest(self, default: Result) -> Result:
+    def run(self) -> bool:
+        """Whether the best model is clearly faster."""
+        feeds, start = timing.generated(Feeds(self._best_view(), self.job.feed)), perf_counter()
         try:
-            baseline = self._runner(default.model)
+            self._best_runner = self.target.runner(self.default.model, self.job.storage, feeds)
         except (RunError, Refusal) as error:
             self.tuning.notes.append(f"the model could not be timed: {error}")
-            return default
-        self.best, self._best_runner = default, baseline
-        self._try(self._winograd)
-        self._try(partial(self._blocked, widen_groups))
-        self._try(partial(self._blocked, pad_channels))
-        if self.best is not default:
+            return False
+        self._feed = self.target.feed
+        self._trial_seconds = perf_counter() - start + 2 * self.target.first_run_seconds
+        for alternative in ALTERNATIVES:
+            if (spare := self.deadline - perf_counter() - self._trial_seconds) < 0:
+                self.tuning.notes.append("the time budget ran out before everything was tried")
+                break
+            if not isinstance(alternative, Local):
+                self._try(alternative)
+            elif chosen := fitted(alternative, self._best_view(), self.target, spare * SITE_SHARE):
+                self._try(chosen)
+
+        self.tuning.speedup = prod(choice.speedup for choice in self.tuning.choices)
+        if self.winners and perf_counter() + 4 * self._trial_seconds < self.deadline:
             log.info("Tuning: timing the result")
-            # In new sessions: the winner's may just have been lucky in where its memory lay.
-            del baseline, self._best_runner
-            self.tuning.speedup = self._speedups(
-                [self._runner(each.model) for each in (default, self.best)], self.seconds / 20
-            )[0]
-        return self.best if self.tuning.speedup >= LEAST_GAIN else default
+            del self._best_runner  # new sessions, as the winner's may just have been lucky in where its memory lay
+            again = self._speedup(self._runner(self.default), self._runner(self.best), races=2)
+            self.tuning.speedup = sqrt(self.tuning.speedup * again) if again > 1 else again
+        return self.tuning.speedup >= LEAST_GAIN
 
-    def _has_time(self) -> bool:
-        """With room left for one race of whole models, and for the last."""
-        has_time = perf_counter() + 2 * max(self._slowest_race, self.seconds / 20) < self.deadline
-        if not has_time and not any("budget" in note for note in self.tuning.notes):
-            self.tuning.notes.append("the time budget ran out before everything was tried")
-        return has_time
-
-    def _runner(self, model: ModelProto) -> Callable[[], None]:
-        return self.target.runner(model, self.job.storage)
-
-    @staticmethod
-    def _speedups(runners: Sequence[Callable[[], None]], seconds: float) -> list[float]:
-        """Of each over the first, turn by turn, which cancels drift."""
-        times = race(runners, seconds, fewest_turns=5)
-        speedups: list[float] = np.median(times[:, :1] / times[:, 1:], axis=0).tolist()
-        return speedups
-
-    def _try(self, alternatives: Callable[[], dict[str, Result]]) -> None:
-        """Move on to the fastest of some alternatives, if it beats the best so far."""
-        if not self._has_time():
+    def _try(self, alternative: Pass) -> None:
+        """Move on to the model with this alternative, if it beats the best so far."""
+        graph = self._best_view()
+        if not (candidate := rewritten(self.best, alternative, lambda: graph, self.tuning.notes)):
             return
-        candidates, start, runners = alternatives(), perf_counter(), {}
-        for name, candidate in candidates.items():
-            log.info("Tuning: %s", name)
-            try:
-                runners[name] = self._runner(candidate.model)
-            except RunError as error:
-                self.tuning.notes.append(f"'{name}' does not run here: {error}")
-        if not runners:
+        log.info("Tuning: %s", alternative.name)
+        self._view = None
+        try:
+            runner = self._runner(candidate)
+        except RunError as error:
+            self.tuning.notes.append(f"'{alternative.name}' does not run here: {error}")
             return
-        speedup, name = max(
-            zip(self._speedups([self._best_runner, *runners.values()], self.seconds / 30), runners, strict=True)
-        )
-        self._slowest_race = max(self._slowest_race, (perf_counter() - start) / len(runners))
+        speedup = self._speedup(self._best_runner, runner)
+        log.debug("Tuning: %s gives %.2fx", alternative.name, speedup)
         if speedup >= LEAST_STEP:
-            self.best, self._best_runner = candidates[name], runners[name]
-            self.tuning.choices.append(Choice(name, speedup))
+            self.best, self._best_runner, self._view = candidate, runner, graph
+            self.winners.append(alternative)
+            self.tuning.choices.append(Choice(alternative.name, speedup))
 
-    def _rewritten(self, model: ModelProto, alternative: Pass) -> Result | None:
-        """What tuning rewrites is in the report's replacements, and not among its changes."""
-        recorder, report = Recorder(), self.best.report
-        graph = Driver([alternative], self.check, recorder).run(partial(self.job.view, model))
-        self.tuning.notes += [
-            f"{alternative.name} left '{miss.node}': {miss.reason}"
-            for miss in recorder.report.near_misses[:1]
-            if miss not in report.near_misses
-        ]
-        if not recorder.report.changes:
-            return None
-        replacements = chained(report.replacements | recorder.report.replacements)
-        return Result(graph.to_model(), replace(report, after=recorder.report.after, replacements=replacements))
+    def _best_view(self) -> Graph:
+        self._view = self._view or self.job.view(self.best.model)
+        return self._view
 
-    def _blocked(self, for_block: Callable[[int], Pass]) -> dict[str, Result]:
-        found = {each.name: self._rewritten(self.best.model, each) for each in map(for_block, BLOCKS)}
-        return {name: result for name, result in found.items() if result}
+    def _runner(self, result: Result) -> Callable[[], None]:
+        return self.target.runner(result.model, self.job.storage, [self._feed])
 
-    def _winograd(self) -> dict[str, Result]:
-        model = _with_fixed_sizes(self.best.model, self.best.report.assumed_shapes)
-        graph = self.job.view(model)
-        alike = defaultdict(list)
-        for run in winograd.runs(graph):
-            alike[winograd.signature(run)].append(run)
-        if alike and self.best.report.assumed_shapes.keys() - named(self.job.rewriting.input_shapes, model).keys():
-            self.tuning.notes.append("Winograd was not tried, as it fixes sizes; give them with --input-shape")
-            return {}
-        winners = {}
-        for key, (run, *_) in sorted(
-            alike.items(), key=lambda item: -len(item[1]) * sum(map(multiply_adds, item[1][0]))
-        ):
-            if self._has_time() and (found := self._fastest_variant(graph, run))[0] >= LEAST_ALONE:
-                winners[key] = found
-
-        candidates = {}
-        ranked = sorted(winners, key=winners.__getitem__)
-        doubtful = min(2, sum(speedup < SURE_ALONE for speedup, _ in winners.values()))
-        for chosen in (ranked[dropped:] for dropped in range(doubtful + 1) if not dropped or self._has_time()):
-            variants = {key: winners[key][1] for key in chosen}
-            if candidate := self._rewritten(model, _as_winograd(variants)):
-                convs = self.best.report.after.convs - candidate.report.after.convs
-                candidates[f"Winograd for {convs} Convs"] = candidate
-        return candidates
-
-    def _fastest_variant(self, graph: Graph, run: list[Node]) -> tuple[float, winograd.Variant]:
-        log.info("Tuning: Winograd for %s", run[0].label)
-        convs = [index for index, node in enumerate(run) if node.op == "Conv"]
-        run = run[: convs[:4][-1] + 1]  # the rest are more of the same
-        variants, alone = (
-            winograd.variants(run),
-            Excerpt.of(run, run[-1].outputs).standalone(graph.context.model.opset_import),
-        )
-        models = [alone]
-        for variant in variants:
-            read = partial(Graph, alone.graph, Context(alone, self.job.storage))
-            models.append(Driver([_as_winograd({winograd.signature(run): variant})]).run(read).to_model())
-        target = Target(self.target.provider, self.target.threads, {})
-        speedups = self._speedups([target.runner(model, self.job.storage) for model in models], self.seconds / 200)
-        return max(zip(speedups, variants, strict=True))
+    def _speedup(self, old: Callable[[], None], new: Callable[[], None], races: int = 1) -> float:
+        wanted = races * max(self.seconds * RACE_SHARE, self._trial_seconds)
+        return timing.speedups([old, new], min(wanted, (self.deadline - perf_counter()) / 2))[0]
 
 
-def _as_winograd(variants: dict[Hashable, winograd.Variant]) -> Pass:
-    return winograd.as_pass(lambda run: variants.get(winograd.signature(run)))
-
-
-def _with_fixed_sizes(model: ModelProto, shapes: dict[str, list[int]]) -> ModelProto:
-    """The inputs declare these sizes, so that a runtime refuses any other and does not compute nonsense."""
-    if not shapes:
-        return model
-    fixed = ModelProto()
-    fixed.CopyFrom(model)
-    for value in (value for value in fixed.graph.input if value.name in shapes):
-        value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shapes[value.name]))
-    fixed.metadata_props.add(key=FIXED_SHAPES, value=" ".join(spelled_shapes(shapes)))
-    return fixed
+def rewritten(
+    old: Result, alternative: Pass, read: Callable[[], Graph], notes: list[str], check: RegionCheck | None = None
+) -> Result | None:
+    """None if nothing changes. What tuning rewrites is in the report's replacements, and not among its changes."""
+    recorder = Recorder()
+    graph, own = Driver([alternative], check, recorder).run(read), recorder.report
+    misses = [miss for miss in own.near_misses[:1] if miss not in old.report.near_misses]
+    notes += [f"{alternative.name} left '{miss.node}': {miss.reason}" for miss in misses]
+    if not own.changes:
+        return None
+    name_equal_sizes(graph, (model := graph.to_model()).graph)
+    replacements = chained(old.report.replacements | own.replacements)
+    return Result(model, replace(old.report, after=own.after, replacements=replacements))

@@ -1,8 +1,6 @@
-"""Runs of 3x3 Convs as Winograd's algorithm, in Gather and MatMul. Nodes between them keep its order of pixels."""
+"""3x3 Convs as Winograd's algorithm. The transforms are sums of phases, and each product is a smaller Conv."""
 
-from collections.abc import Callable, Hashable, Iterator
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -12,170 +10,150 @@ from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.algebra.window import Axis
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import filter_form
-from dbb_onnx.passes.base import ANY_NODE, Pass
-from dbb_onnx.tune.winograd_math import Rows, transformed, transforms
+from dbb_onnx.tune.alternative import Local, Site
+from dbb_onnx.tune.phases import COLUMNS, ROWS, SAME, Grid, Phases, Taps, Tile
+from dbb_onnx.tune.runs import RunWriter, runs
+from dbb_onnx.tune.winograd_math import transforms
 
-NARROWEST = 16  # channels; below that the transforms cost more than they save
-MOST_STRIPS = 64
-KEEP_ZERO = ("Relu", "LeakyRelu", "Tanh", "HardSwish", "Gelu", "Add", "Sub", "Mul")
-
-
-class Variant(NamedTuple):
-    tile: int
-    strip: int = 0  # tiles that go through a layer together, to stay in cache; 0 for all
-    split: bool = False  # a MatMul for each product, whose weight the runtime then packs once and not on each run
+NARROWEST = 24  # channels; below that the transforms cost more than they save
+LOWEST = 4  # rows or columns, so that no phase is empty
 
 
-def is_winograd_conv(node: Node) -> bool:
+def _sites(graph: Graph) -> Iterable[Site]:
+    found = runs(graph, _is_winograd_conv, _can_follow)
+    # Before opset 10, a Slice cannot end at a symbolic size.
+    return [run for run in found if graph.context.opset >= 10 or is_static(run[0].outputs[0].fact.dims[2:])]
+
+
+def _is_winograd_conv(node: Node) -> bool:
     form = filter_form(node) if node.op == "Conv" and node.outputs[0].fact.dtype == TensorProto.FLOAT else None
-    if form is None or not is_static(node.inputs[0].fact.dims):
+    if form is None:
         return False
     _, wiring, window, _ = form.terms[0].filter
-    return (
-        window == (Axis.padded(1, 1, 3),) * 2 and wiring.groups == 1 and min(wiring.fan_in, wiring.fan_out) >= NARROWEST
-    )
+    is_wide = wiring.groups == 1 and min(wiring.fan_in, wiring.fan_out) >= NARROWEST
+    return is_wide and window == (Axis.padded(1, 1, 3),) * 2 and min(map(guess, form.lengths)) >= LOWEST
 
 
-def _works_on_rows(node: Node) -> bool:
-    shape = node.outputs[0].fact.shape if node.outputs else None
-    return node.op in KEEP_ZERO and all(tensor.is_data and tensor.fact.shape == shape for tensor in node.inputs)
+def _can_follow(node: Node) -> bool:
+    shape = node.outputs[0].fact.dims
+    is_image = len(shape) == 4 and isinstance(shape[1], int) and node.outputs[0].fact.dtype == TensorProto.FLOAT
+    whole = (tensor.fact for tensor in node.inputs if not _is_flat(tensor))
+    return is_image and all(fact.dims[1:] == shape[1:] and fact.dtype == TensorProto.FLOAT for fact in whole)
 
 
-def runs(graph: Graph) -> Iterator[list[Node]]:
-    """Groups of nodes that hold such a Conv, and of which only the last is read from outside."""
-    members: dict[Node, None] = {}
-    for node in graph.nodes:
-        if is_winograd_conv(node) or (
-            _works_on_rows(node) and any(tensor.producer in members for tensor in node.inputs)
-        ):
-            members[node] = None
-    last: dict[Node, Node] = {}
-    groups: dict[Node, list[Node]] = {}
-    for node in reversed(members):
-        ends = {last.get(reader) for reader in node.outputs[0].readers}
-        end = ends.pop() if len(ends) == 1 and not node.outputs[0].protected else None
-        last[node] = end or node
-        groups.setdefault(last[node], []).append(node)
-    return (group[::-1] for group in reversed(groups.values()) if any(node.op == "Conv" for node in group))
+def _is_flat(tensor: Tensor) -> bool:
+    """Whether it is the same at every pixel."""
+    return all(dim == 1 for dim in (tensor.fact.shape or ())[-2:])
 
 
-def variants(run: list[Node]) -> list[Variant]:
-    """Those worth timing. Many tiles want strips; with few, packing the weights is much of the work."""
-    batch, channels, height, width = map(guess, run[-1].outputs[0].fact.dims)
-    tiles = batch * height * width // 16
-    if tiles > 400:
-        return [Variant(4), Variant(4, max(128, tiles // MOST_STRIPS))]
-    smaller = [Variant(tile, split=channels > 64) for tile in (3, 2) if tiles < 32]
-    return [Variant(4), Variant(4, split=True), *smaller]
+def _tiles(run: Site) -> list[Tile]:
+    """Larger tiles save more products, and cost more in sums and in weights."""
+    _, channels, height, width = run[0].outputs[0].fact.dims
+    tiles = [Tile(4), Tile(2)] if guess(height) >= 8 else [Tile(2)]
+    if guess(channels) >= 128 and is_static([height, width]):
+        tiles += [Tile(4, 2) if guess(height) >= 20 else Tile(2, 2)]
+    return tiles
 
 
-def signature(run: list[Node]) -> Hashable:
-    return tuple((node.op, *(tensor.fact.shape for tensor in node.inputs)) for node in run)
+class _Writer(RunWriter[Grid]):
+    def __init__(self, build: Builder, tile: Tile) -> None:
+        super().__init__(build)
+        self.tile, self.phases = tile, Phases(build, build.replaced[0].inputs[0], tile)
+
+    def enter(self, tensor: Tensor) -> Grid:
+        return self.phases.split(tensor.name)
+
+    def leave(self, held: Grid) -> str:
+        return self.phases.join(held)
+
+    def pointwise(self, node: Node) -> Grid:
+        held = {tensor.name: self[tensor] for tensor in node.inputs if not _is_flat(tensor)}
+
+        def on_phase(row: int, column: int) -> str:
+            names = {name: grid[row][column] for name, grid in held.items()}
+            return self.build.repeat([node], node.inputs[0], node.inputs[0].name, names)
+
+        return [[on_phase(row, column) for column in range(self.tile.columns)] for row in range(self.tile.rows)]
+
+    def conv(self, node: Node) -> Grid:
+        build, data = self.build, node.inputs[0]
+        if data in self and not self.phases.have_spare_row:  # which is not zero, as padding must be
+            columns = [self._from_phases(column, ROWS) for column in _transposed(self[data])]
+            tiles = [self._from_phases(row, COLUMNS) for row in _transposed(columns)]
+        else:
+            tiles = [self._from_whole(row, COLUMNS) for row in self._from_whole(self.whole(data), ROWS)]
+        weights = self._transformed(node.inputs[1].value())
+        margin, at_one = weights.shape[-1] // 2, (1, min(1, self.tile.columns - 1))
+
+        def product(row: int, column: int) -> str:
+            # The product at the point 1 reaches every output once, so it takes the bias.
+            bias = [given.name] if (row, column) == at_one and (given := node.operand(2)) else []
+            weight = build.weight("weight", weights[row, column])
+            return build.node("Conv", tiles[row][column], weight, *bias, pads=[0, margin, 0, margin])
+
+        products = [[product(row, column) for column in range(len(tiles[0]))] for row in range(len(tiles))]
+        rows = [self._to_phases(row, COLUMNS) for row in products]
+        return _transposed([self._to_phases(column, ROWS) for column in _transposed(rows)])
+
+    def _transformed(self, weight: Array) -> Array:
+        """`G w`: a Conv's weight for the product at each row and column."""
+        rows = np.tensordot(transforms(self.tile.rows).weight, weight, (1, 2))[..., None, :]
+        if self.tile.columns == 1:
+            return rows[:, None]
+        return np.tensordot(transforms(self.tile.columns).weight, rows, (1, -1)).swapaxes(0, 1)[..., None]
+
+    def _from_whole(self, data: str, axis: int) -> list[str]:
+        """`B x`, each row of B by one strided Conv. Only the last phase needs the last product."""
+        if (step := self.phases.steps[axis]) == 1:
+            return [data]
+        *others, last = map(_taps, transforms(step).data)
+        results = [self.phases.filter(data, axis, taps, 0, step) for taps in others]
+        return [*results, self.phases.filter(data, axis, last, step - 1, step)]
+
+    def _from_phases(self, phases: Sequence[str], axis: int) -> list[str]:
+        """`B x`. The rows for two opposite points are the sum and the difference of the same two halves."""
+        if (step := len(phases)) == 1:
+            return [*phases]
+
+        def combined(taps: Taps, phase: int = 0) -> str:
+            own = [{at // step: gain for at, gain in taps.items() if at % step == index} for index in range(step)]
+            return self.phases.sum(zip(phases, own, strict=True), axis, phase)
+
+        first, *middle, last = map(_taps, transforms(step).data)
+        results = [combined(first)]
+        for taps in middle[::2]:
+            gain = taps[step - 2]
+            odd = combined({at: each for at, each in taps.items() if at % 2})
+            even = combined({at: each / gain for at, each in taps.items() if not at % 2})
+            results += [self.phases.sum([(odd, SAME), (even, {0: sign * gain})], axis) for sign in (1, -1)]
+        return [*results, combined(last, step - 1)]
+
+    def _to_phases(self, products: Sequence[str], axis: int) -> list[str]:
+        """`A m`. Even outputs need only the sum of the products at two opposite points, and odd ones the difference."""
+        if len(products) == 1:
+            return [*products]
+        first, *middle, last = products
+        sums, differences = [], []
+        for positive, negative in zip(middle[::2], middle[1::2], strict=True):
+            sums.append(self.build.node("Add", positive, negative))
+            differences.append(self.phases.sum([(sums[-1], SAME), (negative, {0: -2})], axis))
+        results = []
+        for phase, row in enumerate(transforms(len(middle)).result):
+            halves = zip(differences if phase % 2 else sums, row[1:-1:2], strict=True)
+            terms = [(name, {0: gain}) for name, gain in (*halves, (first, row[0]), (last, row[-1])) if gain]
+            results.append(self.phases.sum(terms, axis, phase))
+        return results
 
 
-def as_pass(choose: Callable[[list[Node]], Variant | None]) -> Pass:
-    def rewriter(node: Node, graph: Graph) -> Rewrite | None:
-        run = graph.memo(_runs_by_last_node).get(node)
-        variant = choose(run) if run else None
-        return _Writer(Builder(graph, node.outputs[0], run), variant).write(run) if run and variant else None
-
-    return Pass("Winograd", "", rewriters={ANY_NODE: rewriter}, is_timed=True)
+def _taps(row: Array) -> Taps:
+    """A tile's input starts one pixel before it."""
+    return {at - 1: gain for at, gain in enumerate(row.tolist()) if gain}
 
 
-def _runs_by_last_node(graph: Graph) -> dict[Node, list[Node]]:
-    return {run[-1]: run for run in runs(graph)}
+def _transposed(grid: Grid) -> Grid:
+    return [list(column) for column in zip(*grid, strict=True)]
 
 
-class _Writer:
-    def __init__(self, build: Builder, variant: Variant) -> None:
-        self.build, self.variant = build, variant
-        self.batch, _, *self.lengths = map(guess, build.tensor.fact.dims)
-        self.plain = Rows.in_order(self.batch, *self.lengths)
-        tiles = self.plain.tiles(variant.tile, 0).shape[1]
-        edges = np.linspace(0, tiles, 1 + -(-tiles // (variant.strip or tiles))).astype(int)
-        self.strips = [slice(*pair) for pair in pairwise(edges.tolist())]
-        self.tiled = self.plain.tiled(variant.tile, self.strips)
-        self.matrices: dict[Tensor, tuple[str, Rows]] = {}
-
-    def write(self, run: list[Node]) -> Rewrite:
-        build = self.build
-        for node in run:
-            if node.op == "Conv":
-                name = self._conv(node)
-            else:
-                names = {tensor.name: self._in_tile_order(tensor) for tensor in node.inputs}
-                name = build.repeat([node], node.inputs[0], names[node.inputs[0].name], names)
-            self.matrices[node.outputs[0]] = name, self.tiled
-        build.node("Transpose", self._gather(name, self.tiled.pixels), perm=[0, 3, 1, 2])
-        return build.finish(channel_axis=None)  # after a ReLU, a channel's range says little of its rounding
-
-    def _conv(self, node: Node) -> str:
-        build, tile, form = self.build, self.variant.tile, filter_form(node)
-        assert form is not None
-        weight = transformed(form.terms[0].filter.weight.get(), tile)
-        products, _, channels = weight.shape
-        weights = [build.weight("weight", part) for part in (weight if self.variant.split else [weight])]
-        bias = form.bias.get().value
-        data, rows = self._matrix(node.inputs[0])
-        forward, _, back = transforms(tile)
-
-        results, tiles = [], rows.tiles(tile, 1)
-        for strip in self.strips:
-            count = strip.stop - strip.start
-            name = self._transform(self._gather(data, tiles[:, strip]), forward, forward)
-            if self.variant.split:
-                name = self._products(name, count, weights, bias)
-            else:
-                name = build.node("MatMul", self._reshape(name, products, count, -1), *weights)
-            name = self._transform(name, np.pad(back, [(0, 1), (0, 0)]), back)
-            if form.biased and not self.variant.split:
-                but_for_zeros = np.outer(np.arange(tile**2 + tile) < tile**2, bias)[:, None]
-                name = build.node(
-                    "Add", self._reshape(name, -1, count, channels), self._constant("bias", but_for_zeros, np.float32)
-                )
-            results.append(self._reshape(name, -1, channels))
-        return build.node("Concat", *results, axis=0) if len(results) > 1 else results[0]
-
-    def _transform(self, tiles: str, down: Array, across: Array) -> str:
-        for matrix, outer in ((down, ()), (across, (len(down),))):
-            lines = self._reshape(tiles, *outer, matrix.shape[1], -1)
-            tiles = self.build.node("MatMul", self._constant("transform", matrix, np.float32), lines)
-        return tiles
-
-    def _products(self, data: str, count: int, weights: list[str], bias: Array) -> str:
-        """One MatMul for each product. The one at the point (1, 1) reaches every output once, so it takes the bias."""
-        build, parts = self.build, []
-        data = self._reshape(data, len(weights), count, -1)
-        for index, weight in enumerate(weights):
-            part = self._gather(data, np.array(index))
-            is_ones = index == self.variant.tile + 3
-            parts.append(
-                build.node("Gemm", part, weight, self._constant("bias", bias, np.float32))
-                if is_ones
-                else build.node("MatMul", part, weight)
-            )
-        return build.node("Concat", *parts, axis=0)
-
-    def _matrix(self, tensor: Tensor) -> tuple[str, Rows]:
-        if tensor not in self.matrices:
-            channels = guess(tensor.fact.dims[1])
-            rows = self._reshape(self.build.node("Transpose", tensor.name, perm=[0, 2, 3, 1]), -1, channels)
-            zeros = self._constant("zeros", np.zeros((1, channels)), np.float32)
-            self.matrices[tensor] = self.build.node("Concat", rows, zeros, axis=0), self.plain
-        return self.matrices[tensor]
-
-    def _in_tile_order(self, tensor: Tensor) -> str:
-        name, rows = self._matrix(tensor)
-        return name if rows is self.tiled else self._gather(name, self.tiled.taken_from(rows))
-
-    def _gather(self, data: str, rows: Array) -> str:
-        return self.build.node("Gather", data, self._constant("rows", rows, np.int32))
-
-    def _reshape(self, data: str, *shape: int) -> str:
-        return self.build.node("Reshape", data, self._constant("shape", np.array(shape), np.int64))
-
-    def _constant(self, role: str, array: Array, dtype: type) -> str:
-        return self.build.constant(role, array.astype(dtype))
+WINOGRAD = Local("Winograd", _sites, _tiles, lambda build, tile: _Writer(build, tile).write())

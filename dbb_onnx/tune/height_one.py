@@ -1,0 +1,52 @@
+"""Convs over one axis as Convs over an image one pixel high, for which onnxruntime has its blocked layout."""
+
+from collections.abc import Iterable
+
+from onnx import TensorProto
+
+from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.tune.alternative import Site, by_site
+from dbb_onnx.tune.runs import RunWriter, runs
+
+
+def _is_conv_1d(node: Node) -> bool:
+    """The blocked layout takes dense Convs, and depthwise ones whose channels come in fours."""
+    if node.op != "Conv" or node.obstacle or not (weight := node.inputs[1].fact).constant:
+        return False
+    groups = node.attributes.get("group", 1)
+    fits = groups == 1 or (weight.dims[:2] == (groups, 1) and groups % 4 == 0)
+    return weight.dtype == TensorProto.FLOAT and len(weight.dims) == 3 and fits
+
+
+def _sites(graph: Graph) -> Iterable[Site]:
+    return runs(graph, _is_conv_1d, lambda node: len(node.outputs[0].fact.dims) == 3)
+
+
+class _Writer(RunWriter[str]):
+    def enter(self, tensor: Tensor) -> str:
+        shape = tensor.fact.shape
+        if not tensor.name or (shape is not None and len(shape) < 2):  # it broadcasts as it is
+            return tensor.name
+        if tensor.fact.constant:
+            return self.build.constant("values", tensor.value()[..., None, :])
+        return self.build.with_axes("Unsqueeze", tensor.name, [len(shape) - 1 if shape else 2])
+
+    def conv(self, node: Node) -> str:
+        attributes = dict(node.attributes)
+        for name in attributes.keys() & {"kernel_shape", "strides", "dilations"}:
+            attributes[name] = [1, *attributes[name]]
+        if "pads" in attributes:
+            attributes["pads"] = [0, attributes["pads"][0], 0, attributes["pads"][1]]
+        data, weight, *bias = node.operands
+        return self.build.node("Conv", self[data], self[weight], *(each.name for each in bias), **attributes)
+
+    def pointwise(self, node: Node) -> str:
+        names = {tensor.name: self[tensor] for tensor in node.inputs}
+        return self.build.repeat([node], node.inputs[0], names[node.inputs[0].name], names)
+
+    def leave(self, held: str) -> str:
+        return self.build.with_axes("Squeeze", held, [2])
+
+
+HEIGHT_ONE = by_site("Conv1d as Conv2d", _sites, lambda build: _Writer(build).write())

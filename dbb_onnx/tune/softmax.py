@@ -1,0 +1,28 @@
+"""`softmax(x) = exp(x - max(x)) / sum(...)`. For any axis but the last, onnxruntime's own transposes twice."""
+
+from onnx import TensorProto
+
+from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.view import Graph
+from dbb_onnx.passes.base import Pass
+
+
+def _spell_out(node: Node, graph: Graph) -> Rewrite | None:
+    data, build = node.inputs[0], Builder(graph, node.outputs[0], [node])
+    rank, axis = len(data.fact.shape or ()), node.attributes.get("axis", -1)
+    # Before opset 13 it runs over all the axes from this one on.
+    if build.opset < 13 or data.fact.dtype != TensorProto.FLOAT or not rank or axis in (-1, rank - 1):
+        return None
+    axes = build.indices("axes", [axis])
+    top = (
+        build.node("ReduceMax", data.name, axes)
+        if build.opset >= 18
+        else build.node("ReduceMax", data.name, axes=[axis])
+    )
+    powers = build.node("Exp", build.node("Sub", data.name, top))
+    return build.finish(build.node("Div", powers, build.node("ReduceSum", powers, axes)), channel_axis=None)
+
+
+SOFTMAX = Pass("Softmax spelled out", "", rewriters={"Softmax": _spell_out}, is_timed=True)

@@ -1,0 +1,73 @@
+"""Search for a faster model, and keep it only if it passes every check."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from onnx import TensorProto
+
+from dbb_onnx.checks.regions import RegionCheck
+from dbb_onnx.checks.settings import Settings, checked_provider
+from dbb_onnx.errors import InputError
+from dbb_onnx.passes.base import Pass
+from dbb_onnx.pipeline.job import Job, Result
+from dbb_onnx.report.record import Tuning, Verification
+from dbb_onnx.tune.search import Search, rewritten
+
+TF32_GROWTH = 2  # how many times the default output's error under TF32 a tuned model may have
+
+
+class TuneOptions(NamedTuple):
+    provider: str
+    threads: int
+    seconds: float
+
+    @staticmethod
+    def checked(tune: bool, providers: Sequence[str], threads: int, seconds: float) -> "TuneOptions | None":
+        if tune and len(set(providers)) > 1:
+            raise InputError("Tuning is for one provider; give just one.")
+        if not tune and (threads, seconds) != (0, 60.0):
+            raise InputError("Threads and a time budget are for tuning; add --tune or drop them.")
+        return TuneOptions(checked_provider(providers[0] if providers else "cpu"), threads, seconds) if tune else None
+
+
+def tuned(job: Job, default: Result, options: TuneOptions, settings: Settings | None) -> Result:
+    """`default` itself unless something is clearly faster and, given `settings`, compares equal in full."""
+    tuning = Tuning(options.provider, options.threads)
+    search = Search(job, default, tuning, options.seconds)
+    best, winners = (search.best, search.winners) if search.run() else (default, [])
+    del search  # and its sessions
+    if winners and settings:
+        best = _verified(job, default, winners, settings, tuning)
+    best.report.tuning = Tuning(tuning.provider, tuning.threads, notes=tuning.notes) if best is default else tuning
+    return best
+
+
+def _verified(job: Job, default: Result, winners: Sequence[Pass], settings: Settings, tuning: Tuning) -> Result:
+    """The winners are applied once more, now with their regions checked. One that fails is no fault in the output."""
+    best, check = default, RegionCheck(settings, regions := Verification())
+    for alternative in winners:
+        best = rewritten(best, alternative, partial(job.view, best.model), [], check) or best
+    comparisons = [] if regions.faults else job.compare(best, settings)
+    if failure := Verification(comparisons, faults=regions.faults).failure():
+        problem = f". {failure}"
+    elif tuning.provider == "cuda" and (failure := _failure_under_tf32(job, default, best, settings)):
+        problem = f", as TF32 harms it. {failure}"
+    else:
+        if best.report.verification:
+            best.report.verification.comparisons = comparisons
+        return best
+    tuning.notes.append(f"a faster model was dropped{problem.removesuffix('.')}")
+    return default
+
+
+def _failure_under_tf32(job: Job, default: Result, best: Result, settings: Settings) -> str:
+    """CUDA is timed and deployed with TF32, which rounds factors as float16 does. Winograd amplifies that."""
+
+    def compared(result: Result, rtol: float) -> Verification:
+        return Verification(job.compare(result, replace(settings, rtol=rtol), tf32=True))
+
+    types = default.report.before.types | default.report.after.types
+    least, most = settings.tolerance(types).rtol, settings.tolerance({*types, TensorProto.FLOAT16}).rtol
+    return compared(best, min(most, max(least, TF32_GROWTH * compared(default, most).error))).failure()
