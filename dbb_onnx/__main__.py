@@ -1,5 +1,7 @@
 """The command's process. It takes charge of signals before it imports anything slow."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -17,6 +19,8 @@ def run() -> None:
 
     try:
         handle(signal.SIGINT)
+        gc.set_threshold(500_000)  # modules and graphs are long-lived objects, which the default scans again and again
+        atexit.register(gc.freeze)  # and once more on the way out
         from dbb_onnx.files.signals import STOPS, uninterrupted
 
         for number in STOPS:

@@ -1,7 +1,5 @@
 """The `dbb-onnx` command: parses, calls the API and prints."""
 
-import atexit
-import gc
 import json
 import re
 from collections.abc import Callable
@@ -52,8 +50,6 @@ def main() -> None:
     Example:
       dbb-onnx optimize trained.onnx deployed.onnx
     """
-    gc.set_threshold(100_000)  # a graph is many long-lived objects, which the default scans again and again
-    atexit.register(gc.freeze)  # and once more on the way out
 
 
 def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
