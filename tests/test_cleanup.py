@@ -305,3 +305,32 @@ def test_a_gemm_takes_the_place_of_matmul_and_add_at_a_symbolic_batch(batch, exp
     result = optimize(model, strict=True).model
     assert ops(result) == expected
     assert_same(model, result)
+
+
+@pytest.mark.parametrize(
+    ("lines", "moves"),
+    [
+        ("product = Gemm<transB=1>(row, w_a, w_ab)", True),
+        ("product = Gemm<alpha=2.0>(row, w_a)", False),
+        ("ones = ConstantOfShape<value=float[1] {1}>(square)  product = MatMul(row, ones)", False),
+        (
+            "turned = Transpose(w_a)  own = MatMul(row, turned)  other = MatMul(state, w_a)  product = Add(own, other)",
+            False,
+        ),
+    ],
+)
+def test_a_weight_leaves_a_loop_only_if_it_is_not_stored_twice(lines, moves):
+    model = parse(
+        f"""g (float[5,2,64] x, float[2,64] start, float[64,64] w_a, float[64] w_ab) => (float[2,64] y) <int64 count = {{5}}, int64[2] square = {{64,64}}> {{
+          y = Loop(count, "", start) <body = step (int64 t, bool go, float[2,64] state) => (bool more, float[2,64] next) {{
+            more = Identity(go)
+            row = Gather(x, t)
+            {lines}
+            next = Max(product, state)
+          }}>
+        }}"""
+    )
+    result = apply_passes(model)
+    assert any(node.op_type == "MatMul" for node in result.graph.node) == moves
+    assert result.ByteSize() < model.ByteSize() + 1000
+    assert_same(model, result)

@@ -1,6 +1,7 @@
 """Each alternative is exact, and the search keeps only what wins. The clock is replaced, so nothing here is timed."""
 
 import json
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ from random_graphs import any_graph
 from dbb_onnx import InputError, apply_passes, optimize, runtime
 from dbb_onnx.checks import timing
 from dbb_onnx.pipeline.driver import Driver
-from dbb_onnx.tune import search
+from dbb_onnx.tune import search, winograd
 from dbb_onnx.tune.activations import ACTIVATIONS
 from dbb_onnx.tune.channels import pad_channels
 from dbb_onnx.tune.groups import widen_groups
@@ -328,3 +329,45 @@ def test_a_weight_that_tuning_refuses_is_no_crash(clock):
     result, report = optimize(model, tune=True)
     assert (result, report.tuning.choices) == (model, [])
     assert report.tuning.notes or report.near_misses
+
+
+def test_tuning_a_model_whose_weights_are_listed_as_inputs(clock):
+    clock(1.5)
+    model = parse(STAGE.replace("SHAPE", "1,24,8,8"), 9, 3)
+    listed = {value.name for value in model.graph.input}
+    for each in (each for each in model.graph.initializer if each.name not in listed):
+        model.graph.input.append(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims))
+    result, report = optimize(model, tune=True, strict=True)
+    assert report.tuning.choices
+    onnx.checker.check_model(result)
+
+
+@pytest.mark.parametrize(("shape", "tile"), [("N,24,9,8", Tile(4)), ("N,24,9,8", Tile(2, 2)), ("N,24,H,W", Tile(4))])
+def test_winograd_takes_an_empty_batch(shape, tile):
+    result = rewritten(parse(STAGE.replace("SHAPE", shape)), WINOGRAD.as_pass(lambda run: tile))
+    assert run(result, {"x": np.zeros((0, 24, 9, 8), np.float32)})[0].shape == (0, 32, 9, 8)
+
+
+def test_sizes_share_a_name_only_if_they_are_equal(clock):
+    clock(1.5)
+    result = optimize(parse(STAGE.replace("SHAPE", "N,24,H,W")), tune=True).model
+    named = [value for value in result.graph.value_info if "dbb_onnx_size" in str(value)]
+    result.graph.output.extend(named)
+    sizes = defaultdict(set)
+    for value, array in zip(named, run(result, feed(result, 21))[2:], strict=True):
+        for dim, size in zip(value.type.tensor_type.shape.dim, array.shape, strict=True):
+            sizes[dim.dim_param or dim.dim_value].add(size)
+    assert named
+    assert all(len(each) == 1 for name, each in sizes.items() if name)
+
+
+def test_the_other_winners_outlive_a_winograd_that_fails(clock, monkeypatch):
+    clock(1.5)
+    transformed = winograd._Writer._transformed
+    monkeypatch.setattr(winograd._Writer, "_transformed", lambda *arguments: 1.1 * transformed(*arguments))
+    model = parse(STAGE.replace("SHAPE", "1,24,8,8"))
+    result, report = optimize(model, tune=True, strict=True)
+    assert "dropped" in report.tuning.notes[0]
+    assert report.tuning.choices
+    assert not any("Winograd" in choice.name for choice in report.tuning.choices)
+    assert_same(model, result)

@@ -41,7 +41,7 @@ class Recorder:
     def start(self, graph: Graph) -> None:
         model, path = graph.context.model, graph.context.storage.model
         self.report, self._misses = Report(path.name if path else model.graph.name or "model", before=count(graph)), {}
-        for value in model.graph.input:
+        for value in (value for value in model.graph.input if value.name in graph.tensors):
             if not is_static(shape := graph.tensors[value.name].fact.shape or ()):
                 self.report.assumed_shapes[value.name] = [guess(dim) for dim in shape]
         if self.explain:

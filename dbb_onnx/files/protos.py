@@ -69,6 +69,12 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
             yield from (tensor.values, tensor.indices)
 
 
+def inner_names(nodes: Iterable[NodeProto]) -> set[str]:
+    """Those that their subgraphs define, at any depth."""
+    inner = (graph for node in nodes for body in bodies(node) for graph in graphs_in(body))
+    return set().union(*(defined_names(graph) for graph in inner if isinstance(graph, GraphProto)))
+
+
 def defined_names(graph: GraphProto) -> set[str]:
     names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
     names.update(tensor.values.name for tensor in graph.sparse_initializer)

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from onnx import GraphProto, ValueInfoProto, helper
 
 from dbb_onnx.algebra.size import Dim, Size, is_static
+from dbb_onnx.files import protos
 from dbb_onnx.graph.facts import Fact
 from dbb_onnx.graph.view import Graph
 
 FREE_BYTES, FREE_SHARE = 4096, 0.004
+OUR_SIZES = "dbb_onnx_size_"
 
 
 def annotate(graph: Graph, target: GraphProto, sizes: Callable[[], tuple[int, int]]) -> None:
@@ -17,8 +19,9 @@ def annotate(graph: Graph, target: GraphProto, sizes: Callable[[], tuple[int, in
     if graph.context.inference.has_disputes:  # a runtime would hold ONNX's own inference against them
         return
     names, declared = _names_of_sizes(graph), {value.name: value for value in target.value_info}
-    outputs, new = {value.name for value in target.output}, []
-    for name in (name for node in target.node for name in node.output if name and name not in outputs):
+    # A subgraph may have a tensor of its own with the same name, and ONNX would hold the shape against that one.
+    skipped, new = {value.name for value in target.output} | protos.inner_names(target.node), []
+    for name in (name for node in target.node for name in node.output if name and name not in skipped):
         fact = graph.tensors[name].fact
         if name in declared:
             _correct(declared[name], fact)
@@ -57,13 +60,18 @@ def name_equal_sizes(graph: Graph, target: GraphProto) -> None:
     if graph.context.inference.has_disputes:
         return
     declared, names = {value.name: value for value in target.value_info}, _names_of_sizes(graph)
+    for dim in (dim for value in target.value_info for dim in value.type.tensor_type.shape.dim):
+        if dim.dim_param.startswith(OUR_SIZES):  # from an earlier call, which numbered them its own way
+            dim.Clear()
     for node in (node for node in graph.nodes if node.op in ("Add", "Mul", "Sum") and not node.in_call):
         shape = node.outputs[0].fact.shape
         if not shape or is_static(shape) or any(tensor.fact.shape != shape for tensor in node.inputs):
             continue
         for size in (size for size in shape if isinstance(size, Size) and size not in names):
-            names[size] = graph.context.fresh_name("dbb_onnx_size")
+            names[size] = f"{OUR_SIZES}{len(names)}"
         dims = [size if isinstance(size, int) else names[size] for size in shape]
-        for tensor in dict.fromkeys(each for each in node.inputs if each.producer and not each.protected):
+        for tensor in node.inputs:
+            if not tensor.producer or tensor.protected or tensor.name in graph.inner_names:
+                continue
             value = declared.get(tensor.name) or declared.setdefault(tensor.name, target.value_info.add())
             value.CopyFrom(helper.make_tensor_value_info(tensor.name, tensor.fact.dtype, dims))

@@ -137,9 +137,7 @@ class Graph:
     @cached_property
     def inner_names(self) -> set[str]:
         """Names in subgraphs. This graph may reuse them further down, so their definitions here must not move up."""
-        bodies = [body for node in self._nodes if node.has_bodies for body in protos.bodies(node.proto)]
-        inner = [graph for body in bodies for graph in protos.graphs_in(body) if isinstance(graph, GraphProto)]
-        return set().union(*map(protos.defined_names, inner))
+        return protos.inner_names(node.proto for node in self._nodes if node.has_bodies)
 
     def can_hand_over(self, old: Tensor, new: Tensor) -> bool:
         """Whether `old` can go in favour of an equal tensor, with no Identity between them."""

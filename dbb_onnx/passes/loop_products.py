@@ -2,6 +2,7 @@
 
 import copy
 
+from dbb_onnx.algebra.size import Size
 from dbb_onnx.files import protos
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.constants import has_effects
@@ -15,7 +16,7 @@ def hoist(loop: Node, graph: Graph) -> Rewrite | None:
     body = _Body(loop, graph)
     if not body.is_well_formed or graph.context.inference.has_disputes:
         return None
-    products = [node for node in body.view.nodes if node.op == "MatMul" and not (node.obstacle or node.in_call)]
+    products = [node for node in body.view.nodes if _is_product_of_a_row(node, body)]
     steered = body.steered_by_data() if products else set()
     # A Loop that may stop early, or pick rows by what it finds, may need only a few of them.
     if body.outputs[0] in steered or any(tensor.is_data for tensor in loop.operands[:2]):
@@ -23,26 +24,14 @@ def hoist(loop: Node, graph: Graph) -> Rewrite | None:
 
     build = Builder(graph, loop.outputs[0], [loop])
     for product in products:
-        pick, weight = product.inputs[0].producer, body.outside(product.inputs[1]) or product.inputs[1]
-        if not (pick and pick.op == "Gather" and not pick.obstacle and pick.attributes.get("axis", 0) == 0):
-            continue
+        pick = product.inputs[0].producer
+        assert pick is not None
         rows, step = body.outside(pick.inputs[0]), pick.inputs[1]
-        is_matrix = weight.fact.constant and len(weight.fact.dims) == 2
-        if (
-            rows
-            and rows.is_data
-            and is_matrix
-            and step.fact.shape == ()
-            and step not in steered
-            and _reads_most(loop, rows)
-        ):
-            stored = (
-                weight.name if graph.tensors.get(weight.name) is weight else build.constant("weight", weight.value())
-            )
-            products_of_all = build[build.node("MatMul", rows.name, stored)]
-            body.view.tensors[products_of_all.name] = Tensor(products_of_all.name, products_of_all.fact)
+        if rows and rows.is_data and step.fact.shape == () and step not in steered and _reads_most(loop, rows):
+            of_all = build[_product(build, product, rows, body)]
+            body.view.tensors[of_all.name] = Tensor(of_all.name, of_all.fact)
             inner = Builder(body.view, product.outputs[0], [pick, product])
-            body.view.apply([inner.finish(inner.node("Gather", products_of_all.name, step.name))])
+            body.view.apply([inner.finish(inner.node("Gather", of_all.name, step.name))])
     if not build.nodes:
         return None
     proto = copy.deepcopy(loop.current_proto())
@@ -52,10 +41,37 @@ def hoist(loop: Node, graph: Graph) -> Rewrite | None:
     return build.finish({old: new for old, new in outputs if old.name}, channel_axis=None)
 
 
+def _is_product_of_a_row(node: Node, body: "_Body") -> bool:
+    if node.op not in ("MatMul", "Gemm") or node.obstacle or node.in_call:
+        return False
+    pick, settings = node.inputs[0].producer, node.attributes
+    if not (pick and pick.op == "Gather" and not pick.obstacle and pick.attributes.get("axis", 0) == 0):
+        return False
+    is_plain = (settings.get("alpha", 1), settings.get("beta", 1), settings.get("transA", 0)) == (1, 1, 0)
+    weights = [body.movable(tensor) for tensor in node.operands[1:] if tensor.name]
+    ranks = [len(each.fact.dims) if each else None for each in weights]
+    return is_plain and ranks in ([2], [2, 1])
+
+
+def _product(build: Builder, node: Node, rows: Tensor, body: "_Body") -> str:
+    weight, *bias = (
+        outer.name if (outer := body.outside(tensor)) else build.constant("weight", tensor.value())
+        for tensor in node.operands[1:]
+        if tensor.name
+    )
+    weight = build.node("Transpose", weight, perm=[1, 0]) if node.attributes.get("transB") else weight
+    result = build.node("MatMul", rows.name, weight)
+    return build.node("Add", result, *bias) if bias else result
+
+
 def _reads_most(loop: Node, rows: Tensor) -> bool:
-    """A fixed count must fit a fixed length. A huge one only says that the condition decides."""
-    count, length = loop.inputs[0].scalar, (rows.fact.shape or [None])[0]
-    return count is None or 2 * count >= (length if isinstance(length, int) else 2**31)
+    """As far as is known. A huge count only says that the condition decides."""
+    count, length = loop.inputs[0].fact, (rows.fact.shape or [None])[0]
+    if not count.is_known or count.elements != 1:
+        return True
+    if isinstance(steps := count.symbolic_value().item(), Size):
+        return steps == length
+    return bool(2 * steps >= (length if isinstance(length, int) else 2**31))
 
 
 class _Body:
@@ -73,6 +89,12 @@ class _Body:
         """The outer tensor that this one is at every step. TensorFlow's Loops carry even their weights."""
         unchanged = (start for start, now, then in self._carried if now is tensor is _origin(then))
         return next(unchanged, self._captured.get(tensor.name))
+
+    def movable(self, tensor: Tensor) -> Tensor | None:
+        """As a constant that the outer graph has, or can take over without storing it twice."""
+        is_stored = tensor.stored is not None or (tensor.producer and tensor.producer.op == "Constant")
+        found = self.outside(tensor) or (tensor if is_stored and tensor.only_reader else None)
+        return found if found and found.fact.constant else None
 
     def steered_by_data(self) -> set[Tensor]:
         """All but the counters, and whatever else follows from sizes and constants alone."""

@@ -81,15 +81,16 @@ class Phases:
         """Rows that lie side by side are in order as they are. So are columns, once the channels come last."""
         build, (_, _, height, width) = self.build, self.like.fact.dims
         grid = [[self.filter(self.filter(each, ROWS, SAME), COLUMNS, SAME) for each in row] for row in grid]
-        _, channels, _, tiles_across = build[grid[0][0]].fact.dims
+        _, channels, down, across = build[grid[0][0]].fact.dims
+        if not is_static([height, width]):
+            return self._with_symbolic_size(build.node("Concat", *(row[0] for row in grid), axis=3), guess(channels))
+        down, across = down * len(grid), across * len(grid[0])  # no size is left to -1, which fails on an empty batch
         if len(grid[0]) == 1:
             side_by_side = build.node("Concat", *(row[0] for row in grid), axis=3)
-            if is_static([height, width]):
-                return self._cropped(self._reshaped(side_by_side, 0, channels, -1, width), ROWS)
-            return self._with_symbolic_size(side_by_side, guess(channels))
+            return self._cropped(self._reshaped(side_by_side, 0, channels, down, across), ROWS)
         rows = [build.node("Transpose", build.node("Concat", *row, axis=1), perm=[0, 2, 3, 1]) for row in grid]
-        side_by_side = build.node("Concat", *(self._reshaped(row, 0, 0, -1) for row in rows), axis=2)
-        image = self._reshaped(side_by_side, 0, -1, tiles_across * len(grid[0]), channels)
+        side_by_side = build.node("Concat", *(self._reshaped(row, 0, 0, across * channels) for row in rows), axis=2)
+        image = self._reshaped(side_by_side, 0, down, across, channels)
         return build.node("Transpose", self._cropped(image, 1), perm=[0, 3, 1, 2])
 
     def _reshaped(self, data: str, *shape: object) -> str:
@@ -104,6 +105,8 @@ class Phases:
         build = self.build
         size = build.node("Shape", self.like.name)
         height, width = (build.slice(size, {0: (axis, axis + 1, 1)}) for axis in (ROWS, COLUMNS))
-        shape = build.node("Concat", build.indices("shape", [0, channels, -1]), width, axis=0)
+        tiles = build.slice(build.node("Shape", side_by_side), {0: (ROWS, ROWS + 1, 1)})
+        rows = build.node("Mul", tiles, build.indices("tile", [self.steps[ROWS]]))
+        shape = build.node("Concat", build.indices("shape", [0, channels]), rows, width, axis=0)
         image = build.node("Reshape", side_by_side, shape)
         return build.node("Slice", image, build.indices("starts", [0]), height, build.indices("axes", [ROWS]))

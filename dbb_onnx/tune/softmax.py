@@ -10,11 +10,12 @@ from dbb_onnx.passes.base import Pass
 
 
 def _spell_out(node: Node, graph: Graph) -> Rewrite | None:
-    data, build = node.inputs[0], Builder(graph, node.outputs[0], [node])
+    data = node.inputs[0]
     rank, axis = len(data.fact.shape or ()), node.attributes.get("axis", -1)
     # Before opset 13 it runs over all the axes from this one on.
-    if build.opset < 13 or data.fact.dtype != TensorProto.FLOAT or not rank or axis in (-1, rank - 1):
+    if graph.context.opset < 13 or data.fact.dtype != TensorProto.FLOAT or not rank or axis in (-1, rank - 1):
         return None
+    build = Builder(graph, node.outputs[0], [node])
     axes = build.indices("axes", [axis])
     top = (
         build.node("ReduceMax", data.name, axes)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 from onnx import TensorProto
@@ -13,7 +14,8 @@ from dbb_onnx.errors import InputError
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline.job import Job, Result
 from dbb_onnx.report.record import Tuning, Verification
-from dbb_onnx.tune.search import Search, rewritten
+from dbb_onnx.tune.search import LEAST_GAIN, Search, rewritten
+from dbb_onnx.tune.winograd import WINOGRAD
 
 TF32_GROWTH = 2  # how many times the default output's error under TF32 a tuned model may have
 
@@ -38,28 +40,36 @@ def tuned(job: Job, default: Result, options: TuneOptions, settings: Settings | 
     search = Search(job, default, tuning, options.seconds)
     best, winners = (search.best, search.winners) if search.run() else (default, [])
     del search  # and its sessions
-    if winners and settings:
-        best = _verified(job, default, winners, settings, tuning)
+    while winners and settings:
+        best, problem = _verified(job, default, winners, settings, tuning.provider)
+        if not problem:
+            break
+        tuning.notes.append(f"a faster model was dropped{problem.removesuffix('.')}")
+        # Winograd alone rounds differently enough to fail a check, so the others may pass without it.
+        kept = [at for at, each in enumerate(winners) if not each.name.startswith(WINOGRAD.name)]
+        tuning.choices = [tuning.choices[at] for at in kept]
+        tuning.speedup = prod(choice.speedup for choice in tuning.choices)
+        is_worth_it = len(kept) < len(winners) and tuning.speedup >= LEAST_GAIN
+        best, winners = default, [winners[at] for at in kept if is_worth_it]
     best.report.tuning = Tuning(tuning.provider, tuning.threads, notes=tuning.notes) if best is default else tuning
     return best
 
 
-def _verified(job: Job, default: Result, winners: Sequence[Pass], settings: Settings, tuning: Tuning) -> Result:
-    """The winners are applied once more, now with their regions checked. One that fails is no fault in the output."""
+def _verified(
+    job: Job, default: Result, winners: Sequence[Pass], settings: Settings, provider: str
+) -> tuple[Result, str]:
+    """The winners applied once more, now with their regions checked; and the end of a sentence on any failure."""
     best, check = default, RegionCheck(settings, regions := Verification())
     for alternative in winners:
         best = rewritten(best, alternative, partial(job.view, best.model), [], check) or best
     comparisons = [] if regions.faults else job.compare(best, settings)
     if failure := Verification(comparisons, faults=regions.faults).failure():
-        problem = f". {failure}"
-    elif tuning.provider == "cuda" and (failure := _failure_under_tf32(job, default, best, settings)):
-        problem = f", as TF32 harms it. {failure}"
-    else:
-        if best.report.verification:
-            best.report.verification.comparisons = comparisons
-        return best
-    tuning.notes.append(f"a faster model was dropped{problem.removesuffix('.')}")
-    return default
+        return best, f". {failure}"
+    if provider == "cuda" and (failure := _failure_under_tf32(job, default, best, settings)):
+        return best, f", as TF32 harms it. {failure}"
+    if best.report.verification:
+        best.report.verification.comparisons = comparisons
+    return best, ""
 
 
 def _failure_under_tf32(job: Job, default: Result, best: Result, settings: Settings) -> str:
