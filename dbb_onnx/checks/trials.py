@@ -17,7 +17,6 @@ from dbb_onnx.errors import Refusal
 
 MOST_RETRIES = 24  # sizes tried for each variation
 MOST_DRAWS, SPARE_WORK = 48, 300_000_000  # multiply-adds
-SLOW = 0.5  # seconds for a run
 BLOW_UP = 1e12  # times its usual outputs
 RESERVE = 3  # runs of the usual length that each trial must leave time for: the other model's, and a second look
 
@@ -33,7 +32,6 @@ class Trials:
         self.feeds, self.original, self.bench = feeds, original, original.bench
         self.samples = [self._usual()]
         self.seconds = original.last_seconds
-        self._shrink()
         self._usual_peak = _peak(self.samples[0].expected)
         if feeds.facts:
             if self._usual_peak > BLOW_UP and self._try([self.samples[0].trial._replace(values=Range.QUIET)]):
@@ -62,17 +60,6 @@ class Trials:
                 trial = trial._replace(sizes=smaller)
             problem = problem or outcome
         raise Refusal(f"the original does not run: {problem}; --input-shape, --inputs or --custom-ops may help")
-
-    def _shrink(self) -> None:
-        """Each sample is run several times more, so a slow model gets smaller ones if it takes them."""
-        usual = self.samples[0]
-        while self.seconds > SLOW and (smaller := self.feeds.sizes.smaller(usual.trial.sizes)) != usual.trial.sizes:
-            feed = self.feeds.make(trial := usual.trial._replace(sizes=smaller))
-            (outcome,) = self.original([feed], self.seconds)
-            if not isinstance(outcome, dict):
-                return
-            self.bench.note("smaller inputs were used, as the model is slow")
-            self.samples, self.seconds = [usual := Sample(trial, feed, outcome)], self.original.last_seconds
 
     def _vary(self) -> None:
         """Lengths and batch vary apart, so that a model that insists on one is still tried on the other."""

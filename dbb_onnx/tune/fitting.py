@@ -22,7 +22,7 @@ from dbb_onnx.runtime import RunError
 from dbb_onnx.tune import samples
 from dbb_onnx.tune.alternative import Local
 
-LEAST_GAIN = 1.06  # alone, where a site pays for no change of layout that the model would not make anyway
+LEAST_GAIN = 1.06  # alone, where more of a site stays in cache than will in the model
 LEAST_SHARE = 0.005  # of the model's multiply-adds, for a kind of site to be timed
 SAMPLE_WORK = 5e8  # multiply-adds of a site's sample, for each second that there is
 log = logging.getLogger("dbb_onnx")

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto, helper, numpy_helper
 
 from dbb_onnx.algebra.size import guess, volume
 from dbb_onnx.checks.given import Feed
@@ -54,6 +54,12 @@ def sample(graph: Graph, site: Site, most_work: float) -> Sample:
 
     inner = {tensor for node in site for tensor in node.inputs}
     excerpt = Excerpt.of(site, [node.outputs[0] for node in site if node.outputs[0] not in inner])
+    # In the model a blocked node reads each result, so here a pool of next to no work does.
+    pools = [
+        helper.make_node("MaxPool", [name], [f"{name} read"], kernel_shape=[1, 1], strides=[999, 999])
+        for name in excerpt.outputs
+    ]
+    excerpt = excerpt._replace(nodes=excerpt.nodes + pools, outputs=[pool.output[0] for pool in pools])
     stored, feed, random = {}, {}, np.random.default_rng(0)
     for name, fact in excerpt.inputs.items():
         if fact.constant:

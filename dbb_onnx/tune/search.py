@@ -40,7 +40,8 @@ ALTERNATIVES: Sequence[Pass | Local] = (
 LEAST_GAIN = 1.03  # of everything together
 LEAST_STEP = 1.01  # of one alternative
 SITE_SHARE = 0.6  # of the spare time, for the sites of one alternative
-RACE_SHARE = 0.04  # of the budget, for one race of whole models
+QUICK_WORK = 2e9  # multiply-adds, for each second of the budget
+RACE_SHARE = 0.06  # of the budget, for one race of whole models
 log = logging.getLogger("dbb_onnx")
 
 
@@ -49,8 +50,8 @@ class Search:
 
     def __init__(self, job: Job, default: Result, tuning: Tuning, seconds: float) -> None:
         self.job, self.default, self.tuning = job, default, tuning
-        # A slow model may have time for only two runs.
-        self.target = timing.Target(tuning.provider, tuning.threads, job.shapes, job.feed, plans_memory=False)
+        is_quick = default.report.after.multiply_adds < QUICK_WORK * seconds  # or there may be time for only two runs
+        self.target = timing.Target(tuning.provider, tuning.threads, job.shapes, job.feed, plans_memory=is_quick)
         self.seconds, self.deadline = seconds, perf_counter() + seconds
         self.best, self.winners = default, list[Pass]()
         self._view: Graph | None = None  # of the best model, kept until an alternative that loses has edited it
