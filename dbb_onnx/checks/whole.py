@@ -173,22 +173,29 @@ class _Comparer:
         if len(values) < len(samples):
             return
         found = [cut for cut in found if isinstance(values[0][cut.first], np.ndarray)]
-        types = {cut.second: helper.np_dtype_to_tensor_dtype(values[0][cut.first].dtype) for cut in found}
-        feeds = [
-            sample.feed | {cut.second: shared[cut.first] for cut in found}
-            for sample, shared in zip(samples, values, strict=True)
-        ]
-        for ours, theirs in zip(values, self._run(second, feeds, cuts.cut_open(second.model, types)), strict=True):
+        arrivals: list[Sequence[Outcome]] = []
+        for side, subject in enumerate((first, second)):
+            # The first has gone on from these very values, unless onnxruntime kept them wider than the float16 it gave.
+            if side == 0 and TensorProto.FLOAT16 not in first.counts.types:
+                arrivals.append([each | {cut.first + ARRIVING: each[cut.first] for cut in found} for each in values])
+                continue
+            types = {cut[side]: helper.np_dtype_to_tensor_dtype(values[0][cut.first].dtype) for cut in found}
+            feeds = [
+                sample.feed | {cut[side]: shared[cut.first] for cut in found}
+                for sample, shared in zip(samples, values, strict=True)
+            ]
+            arrivals.append(self._run(subject, feeds, cuts.cut_open(subject.model, types)))
+        for ours, theirs in zip(*arrivals, strict=True):
             verdicts = self._judge_stages(ours, theirs, found, tolerance)
             if verdicts:
                 cause = "the model amplifies its own rounding" if at_every_change else "rounding tipped a near tie"
                 self.bench.note(f"{cause}, so the models were compared in stages")
             yield verdicts
 
-    def _judge_stages(self, ours: Values, theirs: Outcome, found: list[Cut], tolerance: Tolerance) -> Verdicts | None:
-        if isinstance(theirs, runtime.RunError):
+    def _judge_stages(self, ours: Outcome, theirs: Outcome, found: list[Cut], tolerance: Tolerance) -> Verdicts | None:
+        if isinstance(ours, runtime.RunError) or isinstance(theirs, runtime.RunError):
             return None
-        stages = worst([compare(ours[a], theirs[b + ARRIVING], tolerance) for a, b in found])
+        stages = worst([compare(ours[a + ARRIVING], theirs[b + ARRIVING], tolerance) for a, b in found])
         verdicts = self._judge({value.name: ours[value.name] for value in self.second.model.graph.output}, theirs)
         if stages.problem or _differs(verdicts):
             return None
