@@ -1,6 +1,7 @@
 """Transform II: `conv(x; A) + conv(x; B) = conv(x; A + B)`. A bare `x` is a Conv whose weight is one."""
 
 import numpy as np
+from onnx import TensorProto
 
 from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
@@ -48,10 +49,19 @@ def unstack(node: Node, graph: Graph) -> Rewrite | None:
         if dims[axis] != 1 or view.inputs[0].fact.shape != dims[:axis] + dims[axis + 1 :]:
             return None
     build = Builder(graph, result, [*dict.fromkeys(views), stack, node])
-    total = build.node("Sum" if node.op == "ReduceSum" else "Mean", *(view.inputs[0].name for view in views))
+    terms = [view.inputs[0].name for view in views]
+    total = build.node("Sum", *terms) if node.op == "ReduceSum" else _mean(build, terms)
     return build.finish(
         build.with_axes("Unsqueeze", total, [axis]) if node.attributes.get("keepdims", 1) else total, None
     )
+
+
+def _mean(build: Builder, terms: list[str]) -> str:
+    """onnxruntime has no Mean on CUDA. In float16 the terms are scaled first, as their sum could overflow."""
+    share = build.weight("share", np.array(1 / len(terms)))
+    if build.tensor.fact.dtype == TensorProto.FLOAT16:
+        return build.node("Sum", *(build.node("Mul", term, share) for term in terms))
+    return build.node("Mul", build.node("Sum", *terms), share)
 
 
 PASS = Pass(
