@@ -20,6 +20,12 @@ from dbb_onnx.files import protos
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 FILLERS = ("ConstantOfShape", "Expand", "Range", "Tile")  # they make data from sizes
+ERROR_NOISE = (
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
+    r"\S+\.cc:\d+ std::conditional_t<.*?\[with .*?\] ",  # the C++ signature of a call to CUDA
+    r"\S+\.(?:cc|h):\d+ (?:.*?\)(?: const)? (?=[A-Z]|\w+ ))?",  # any other
+    r" ; GPU=.*",  # the name of the host follows
+)
 
 
 class RunError(Exception):
@@ -54,8 +60,19 @@ def _as_run_error() -> Iterator[None]:
         yield
     except Exception as error:  # onnxruntime's exceptions have no common base
         text = " ".join(str(error).split())
-        noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ (?:.*?\)(?: const)? (?=[A-Z]|\w+ ))?"
-        raise RunError(re.sub(noise, "", text)[:300].rstrip(". ")) from error
+        raise RunError(re.sub("|".join(ERROR_NOISE), "", text)[:300].rstrip(". ")) from error
+
+
+@contextmanager
+def _quiet(provider: str) -> Iterator[None]:
+    """CUDA logs for the whole process, whatever a session's level: a line for each ScatterND and each cuDNN retry."""
+    if provider == "cuda":
+        onnxruntime().set_default_logger_severity(4)
+    try:
+        yield
+    finally:
+        if provider == "cuda":
+            onnxruntime().set_default_logger_severity(2)  # its default; the level cannot be read
 
 
 def _size_arithmetic(model: ModelProto) -> set[tuple[str, str]]:
@@ -110,7 +127,7 @@ class Session:
         if provider == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             settings = {} if as_deployed else {"use_tf32": str(int(tf32)), "cudnn_conv_algo_search": "HEURISTIC"}
-        with _as_run_error():
+        with _as_run_error(), _quiet(provider):
             for library in custom_ops:
                 options.register_custom_ops_library(library)
             providers = [(PROVIDERS[provider], settings)]
@@ -134,7 +151,7 @@ class Session:
         timer = Timer(min(seconds, TIMEOUT_MAX), setattr, (options, "terminate", True))
         timer.start()
         try:
-            with _as_run_error():
+            with _as_run_error(), _quiet(self._provider):
                 arrays = {name: np.asarray(array, order="C") for name, array in feeds.items()}
                 values = self._session.run(None, arrays, options)
         except RunError as error:
@@ -190,12 +207,9 @@ def cuda_problem() -> str | None:
     conv = helper.make_node("Conv", ["x", "x"], ["y"])
     graph = helper.make_graph([conv], "probe", [declare("x", ones)], [helper.make_empty_tensor_value_info("y")])
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-    ort.set_default_logger_severity(4)  # missing libraries are logged there, whatever the session's level
     try:
         session = Session(model, "cuda")
         session.run({"x": ones})
     except RunError as error:
         return str(error)
-    finally:
-        ort.set_default_logger_severity(2)  # its default; the level cannot be read
     return "onnxruntime put a Conv on the CPU" if session.left_on_cpu() else None

@@ -16,8 +16,10 @@ from case_files import CASES, case_id
 from helpers import BLOCK, ROOT, SAMPLE, assert_same, command, ops, parse
 from onnx.checker import ValidationError
 from onnx.parser import ParseError
+from onnx.reference import ReferenceEvaluator
 from onnx.shape_inference import InferenceError
 from test_tune import GHOST, STAGE, rewritten
+from test_verification import FAULTS, plant
 
 from dbb_onnx import InputError, apply_passes, optimize, runtime, verify
 from dbb_onnx.checks import timing
@@ -31,6 +33,14 @@ from dbb_onnx.tune.winograd import WINOGRAD
 PROVIDER = Path(find_spec("onnxruntime").origin).parent / "capi" / "libonnxruntime_providers_cuda.so"
 FIXED_STAGE = STAGE.replace("SHAPE", "1,24,8,8")
 SUMMED = "g (float[1,4,6,6] x, float[4,1,1] w_a) => (float[1,4,6,6] y) { y = Sum(x, w_a) }"
+SIZES = """g (float[N,3,L] x) => (int64[2] y) <int64[1] zero = {0}, int64[1] one = {1}, int32[1] width = {64}> {
+  all = Shape(x)
+  narrow = Cast<to=6>(all)
+  batch = Slice(narrow, zero, one)
+  both = Concat<axis=0>(batch, width)
+  y = Cast<to=7>(both)
+}"""
+SCATTERED = "g (float[4,2] x, float[1,2] row) => (float[4,2] y) <int64[1,1] at = {2}> { y = ScatterND(x, at, row) }"
 ANSWERS = {
     "cudaGetDeviceCount": "(int *count) { *count = 1; return 0; }",
     "cudaMalloc": "(void **memory, size_t size) { *memory = malloc(size); return 0; }",
@@ -50,11 +60,13 @@ def idle_cuda(tmp_path):
         pytest.skip("needs onnxruntime-gpu for Linux, and a C compiler")
     listing = subprocess.check_output(["readelf", "--wide", "--dynamic", "--dyn-syms", PROVIDER], text=True)
     names = set(re.findall(r" UND ((?:__)?(?:cu|nvrtc)\w+)", listing))
+    # Newer releases look for cuDNN as they run, and would find a real one.
+    names |= {name.decode() for name in re.findall(rb"\0(cudnn[A-Z]\w+)(?=\0)", PROVIDER.read_bytes())}
     source = "#include <stdlib.h>\n" + "\n".join(f"int {name}{ANSWERS.get(name, '() { return 0; }')}" for name in names)
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "idle.so"], input=source.encode(), check=True
     )
-    for library in {"libcuda.so.1", *re.findall(r"\[(lib(?:cu|nv).+)\]", listing)}:
+    for library in {"libcuda.so.1", "libcudnn.so.9", *re.findall(r"\[(lib(?:cu|nv).+)\]", listing)}:
         (tmp_path / library).symlink_to("idle.so")
     return tmp_path
 
@@ -104,6 +116,37 @@ def test_what_we_emit_has_a_cuda_kernel(idle_cuda):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+def check_rewrites_of_sizes():
+    class Placed(runtime.Session):
+        """Placed by the CUDA provider, and run on the CPU."""
+
+        def __init__(self, model, provider="cpu", **options):
+            super().__init__(model, **options)
+            self.left_on_cpu = real(model, provider, **options).left_on_cpu
+
+    real, runtime.Session, runtime.cuda_problem = runtime.Session, Placed, lambda: None
+    timing.speedups = lambda runners, _: [1.5] * (len(runners) - 1)
+    optimize(parse(SIZES), strict=True)
+    optimize(parse(SCATTERED), strict=True)
+    assert optimize(parse(STAGE.replace("SHAPE", "N,24,H,W")), tune=True, strict=True).report.tuning.choices
+
+
+def test_arithmetic_on_sizes_may_stay_on_the_cpu_and_cuda_prints_nothing(idle_cuda):
+    done = python("-c", "import test_cuda; test_cuda.check_rewrites_of_sizes()", LD_LIBRARY_PATH=str(idle_cuda))
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_error_from_cuda_gives_its_cause_and_not_the_host(monkeypatch):
+    call = "/src/cuda_call.cc:154 std::conditional_t<THRW, void, Status> CudaCall(ERRTYPE, int) [with bool THRW = true]"
+
+    def fail(*_, **__):
+        raise RuntimeError(f"{call} {call} CUDA failure 2: out of memory ; GPU=0 ; hostname=private ; line=7")
+
+    monkeypatch.setattr(runtime.onnxruntime(), "InferenceSession", fail)
+    with pytest.raises(runtime.RunError, match=r"^CUDA failure 2: out of memory$"):
+        runtime.Session(parse(BLOCK))
+
+
 def test_a_driver_without_libraries_is_named_and_prints_nothing(idle_cuda, tmp_path):
     for library in idle_cuda.glob("lib*"):
         if library.name != "libcuda.so.1":
@@ -132,10 +175,10 @@ def test_asking_for_cuda_where_it_does_not_work_is_an_error(monkeypatch, tmp_pat
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Runs "cuda" on the CPU. It has no kernel for `lacks`, and under TF32 an error of `tf32_error(model)`."""
+    """Runs "cuda" on the CPU. It has no kernel for `lacks`, fails on `breaks`, and errs by `tf32_error(model)`."""
 
     class Gpu(runtime.Session):
-        lacks = ()
+        lacks = breaks = ()
         tf32_error = staticmethod(lambda model: 0)
 
         def __init__(self, model, provider="cpu", tf32=False, **options):
@@ -147,6 +190,8 @@ def gpu(monkeypatch):
             return {(node.name, node.op_type) for node in self.nodes if node.op_type in self.lacks}
 
         def run(self, *arguments):
+            if any(node.op_type in self.breaks for node in self.nodes):
+                raise runtime.RunError("cuDNN has no plan")
             return {name: value * value.dtype.type(self.gain) for name, value in super().run(*arguments).items()}
 
     monkeypatch.setattr(runtime, "Session", Gpu)
@@ -183,6 +228,27 @@ def test_a_rewrite_that_moves_to_the_cpu_is_not_applied(gpu):
     assert "moves to the CPU, in HardSigmoid" in str(report.verification.faults[0])
     gpu.lacks = ["Conv"]
     assert ops(optimize(parse(BLOCK), strict=True).model) == {"Conv": 1}
+
+
+def test_a_region_counts_as_checked_if_one_provider_runs_it(gpu):
+    gpu.breaks = ["Conv"]
+    verification = optimize(parse(BLOCK)).report.verification
+    assert (verification.regions_checked, verification.regions_not_checked) == (1, {})
+    assert "not compared on cuda" in verification.failure()
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_region_that_is_wrong_on_both_providers_is_one_fault(monkeypatch):
+    plant(monkeypatch, FAULTS[0])
+    assert [fault.provider for fault in optimize(parse(BLOCK)).report.verification.faults] == ["cpu"]
+
+
+def test_a_float16_mean_of_a_stack_does_not_overflow():
+    text = (ROOT / "tests/cases/spellings/stack_mean_that_cannot_merge.onnxtxt").read_text()
+    result = apply_passes(parse(text.replace("float[", "float16[").replace("Tanh", "Abs")))
+    (mean,) = ReferenceEvaluator(result).run(None, {"x": np.full((1, 4, 6, 6), 60_000, np.float16)})
+    assert "Concat" not in ops(result)
+    assert (mean == 60_000).all()
 
 
 @pytest.mark.usefixtures("every_alternative_wins")

@@ -168,7 +168,8 @@ def test_opset_keeps_where_a_resize_samples(op, old, mode):
     text = (
         f'g (float[1,2,4,4] x) => (float[1,2,10,12] y) <float[4] s = {{1,1,2.5,3}}> {{ y = {op}<mode="{mode}">(x, s) }}'
     )
-    assert_agree(parse(text, old), checked(parse(text, old), opset=13)[0])
+    # On CUDA, onnxruntime's Upsample is itself wrong at a fractional scale.
+    assert_agree(parse(text, old), checked(parse(text, old), opset=13, providers=["cpu"])[0])
 
 
 def test_a_fault_of_the_converter_is_caught(monkeypatch):

@@ -49,6 +49,9 @@ class _Region:
         new = (tensor for tensor in rewrite.results.values() if tensor.name)
         self.both = Excerpt.of([*nodes, *rewrite.nodes], [*rewrite.results, *new])
         self.result = rewrite.tensor.fact
+        # onnxruntime keeps arithmetic on sizes on the CPU by choice.
+        made = (tensor for node in rewrite.nodes for tensor in node.outputs)
+        self.for_gpu = [tensor.name for tensor in made if tensor.is_data or tensor.fact.dtype in REALS]
         self.baked = {size: value for node in rewrite.replaced for size, value in baked_sizes(node).items()}
         read = (tensor for node in rewrite.replaced for tensor in node.inputs if not tensor.fact.is_known)
         self.fills = {tensor.name: fill for tensor in read if (fill := tensor.uniform) is not None}
@@ -175,15 +178,23 @@ class RegionCheck:
         if not batch:
             return
         log.info("Verifying %d regions", len(batch))
-        for provider in self.settings.providers:
-            for region, verdict in self._verdicts(batch, provider).items():
-                if verdict.problem and verdict.is_evidence:
-                    fault = Mismatch(region.name, provider, verdict.error, verdict.detail, region.author)
-                    self.verification.faults.append(fault)
-                    self._wrong.append((region.place, region.name))
-                elif not verdict.is_evidence and not region.tidies:
-                    self._unchecked[region.name] = verdict.problem or "it gives no finite value"
-        self._checked += sum(not region.tidies and region.name not in self._unchecked for region in batch)
+        verdicts = {provider: self._verdicts(batch, provider) for provider in self.settings.providers}
+        for region in batch:
+            self._record(region, {provider: each[region] for provider, each in verdicts.items()})
+
+    def _record(self, region: _Region, verdicts: dict[str, Verdict]) -> None:
+        """One provider that runs a region is enough to check it, and one on which it fails to leave it."""
+        evidence = {provider: verdict for provider, verdict in verdicts.items() if verdict.is_evidence}
+        if failed := next((provider for provider, verdict in evidence.items() if verdict.problem), None):
+            fault = Mismatch(region.name, failed, verdicts[failed].error, verdicts[failed].detail, region.author)
+            self.verification.faults.append(fault)
+            self._wrong.append((region.place, region.name))
+        if region.tidies:
+            return
+        if evidence:
+            self._checked += 1
+        else:
+            self._unchecked[region.name] = next(iter(verdicts.values())).problem or "it gives no finite value"
 
     def _verdicts(self, batch: list[_Region], provider: str, is_small: bool = True) -> dict[_Region, Verdict]:
         verdicts, feeds = {}, {}
@@ -235,8 +246,8 @@ class RegionCheck:
 
     def _judge(self, region: _Region, values: dict[str, Any], on_cpu: dict[str, str], index: int) -> Verdict:
         before, after = (
-            {on_cpu.get(f"{index}:{name}", "") for node in part.nodes for name in node.output} - {""}
-            for part in (region.old, region.both)
+            {on_cpu.get(f"{index}:{name}", "") for name in names} - {""}
+            for names in ([name for node in region.old.nodes for name in node.output], region.for_gpu)
         )
         if moved := after - before:
             return Verdict(inf, f"moves to the CPU, in {' and '.join(sorted(moved))}")
