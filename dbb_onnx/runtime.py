@@ -126,7 +126,8 @@ class Session:
         self._size_arithmetic = _size_arithmetic(model) if provider == "cuda" else set()
         if provider == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-            settings = {} if as_deployed else {"use_tf32": str(int(tf32)), "cudnn_conv_algo_search": "HEURISTIC"}
+            # At each new size, cuDNN takes ten seconds to prepare its best kernels for a MobileOne. Plain ones will do.
+            settings = {} if as_deployed or tf32 else {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT"}
         with _as_run_error(), _quiet(provider):
             for library in custom_ops:
                 options.register_custom_ops_library(library)
