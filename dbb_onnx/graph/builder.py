@@ -85,8 +85,10 @@ class Builder:
         return self.node("Slice", data, *(self.indices(*each) for each in operands.items()))
 
     def with_axes(self, op: str, data: str, axes: Sequence[int]) -> str:
-        """A Squeeze or Unsqueeze, whose axes were once an attribute."""
-        return self.node(op, data, axes=axes) if self.opset < 13 else self.node(op, data, self.indices("axes", axes))
+        """A Squeeze, Unsqueeze or reduction, whose axes were once an attribute."""
+        if self.opset < (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+            return self.node(op, data, axes=axes)
+        return self.node(op, data, self.indices("axes", axes))
 
     def adopt(self, name: str, constant: Tensor) -> None:
         """A subgraph's stored tensor, under a fresh name."""

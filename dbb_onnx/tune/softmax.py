@@ -16,14 +16,9 @@ def _spell_out(node: Node, graph: Graph) -> Rewrite | None:
     if graph.context.opset < 13 or data.fact.dtype != TensorProto.FLOAT or not rank or axis in (-1, rank - 1):
         return None
     build = Builder(graph, node.outputs[0], [node])
-    axes = build.indices("axes", [axis])
-    top = (
-        build.node("ReduceMax", data.name, axes)
-        if build.opset >= 18
-        else build.node("ReduceMax", data.name, axes=[axis])
-    )
+    top = build.with_axes("ReduceMax", data.name, [axis])
     powers = build.node("Exp", build.node("Sub", data.name, top))
-    return build.finish(build.node("Div", powers, build.node("ReduceSum", powers, axes)), channel_axis=None)
+    return build.finish(build.node("Div", powers, build.with_axes("ReduceSum", powers, [axis])), channel_axis=None)
 
 
 SOFTMAX = Pass("Softmax spelled out", "", rewriters={"Softmax": _spell_out}, is_timed=True)
