@@ -34,7 +34,7 @@ def convert(model: nn.Module, keep_weights: bool = True, **options: Any) -> nn.M
         norm: Any = holder.get_submodule(follower) if follower else None
         absorbs = bool(norm and norm.track_running_stats) and name not in used.reached
         absorbs &= follower not in used.reached | used.read | used.frozen
-        _freeze_as(block, holder, name, used)
+        _freeze_as(block, holder, name, follower, used.frozen)
         if keep_weights:
             _take_over(block, conv, norm if absorbs else None)
         replacements[conv] = block
@@ -64,14 +64,16 @@ def _convertible(holder: nn.Module, used: Uses) -> dict[str, Any]:
     return found
 
 
-def _freeze_as(block: DiverseBranchBlock, holder: nn.Module, name: str, used: Uses) -> None:
+def _freeze_as(block: DiverseBranchBlock, holder: nn.Module, name: str, follower: str | None, frozen: set[str]) -> None:
     """The block learns if the Conv did, and its statistics move if those of the BatchNorms beside the Conv did."""
     conv: Any = holder.get_submodule(name)
-    parent, follower = name.rpartition(".")[0], dict(used.pairs).get(name)
-    beside = {f"{parent}.{key}".lstrip("."): child for key, child in holder.get_submodule(parent).named_children()}
-    beside = {follower: holder.get_submodule(follower)} if follower else beside
+    if follower:
+        beside = {follower: holder.get_submodule(follower)}
+    else:
+        parent = name.rpartition(".")[0]
+        beside = {f"{parent}.{key}".lstrip("."): child for key, child in holder.get_submodule(parent).named_children()}
     norms = {key: child for key, child in beside.items() if isinstance(child, NORMS)}
-    if norms.keys() & used.frozen or any("FrozenBatchNorm" in type(child).__name__ for child in beside.values()):
+    if norms.keys() & frozen or any("FrozenBatchNorm" in type(child).__name__ for child in beside.values()):
         live = (module for module in block.modules() if isinstance(module, NORMS))
         swap(block, {each: FixedNorm(each.num_features).to(conv.weight.device, conv.weight.dtype) for each in live})
     block.train(conv.training).requires_grad_(conv.weight.requires_grad)
