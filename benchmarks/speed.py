@@ -134,11 +134,12 @@ def main(
     with blocks.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    rows, target = {}, Target(provider, threads, {})
+    rows = {}
     for name in models or networks.WITH_BLOCKS:
         model, hand = (Path(name), None) if name.endswith(".onnx") else networks.exported(name, folder, batch)
         label = Path(name).name.removesuffix(".onnx")
-        rows[label] = measure(model, hand, folder, target, tune_seconds, timeout)
+        with Target(provider, threads, {}) as target:
+            rows[label] = measure(model, hand, folder, target, tune_seconds, timeout)
         click.echo(table(rows).splitlines()[-3])
         (folder / "speed.md").write_text(table(rows))
         (folder / "speed.json").write_text(json.dumps(rows))

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
+from math import isclose
 from pathlib import Path
 from threading import TIMEOUT_MAX, Timer
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -91,6 +93,22 @@ def _size_arithmetic(model: ModelProto) -> set[tuple[str, str]]:
     return found
 
 
+class _Alarm:
+    """Stops the runs that have its `options`. Quick runs share one, as its thread costs more than they do."""
+
+    def __init__(self, seconds: float) -> None:
+        self.options, self._due = onnxruntime().RunOptions(), perf_counter() + seconds
+        self._timer = Timer(min(seconds, TIMEOUT_MAX), setattr, (self.options, "terminate", True))
+        self._timer.daemon = True
+        self._timer.start()
+
+    def is_due_in(self, seconds: float) -> bool:
+        return isclose(self._due - perf_counter(), seconds, rel_tol=0.02)
+
+    def __del__(self) -> None:
+        self._timer.cancel()
+
+
 class Session:
     """Runs a model as it is written, or a comparison would be of onnxruntime's rewrites and not of ours.
 
@@ -123,6 +141,7 @@ class Session:
         if data_folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
         self._provider, settings = provider, {}
+        self._alarm: _Alarm | None = None
         self._size_arithmetic = _size_arithmetic(model) if provider == "cuda" else set()
         if provider == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -132,7 +151,7 @@ class Session:
             for library in custom_ops:
                 options.register_custom_ops_library(library)
             providers = [(PROVIDERS[provider], settings)]
-            self._session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
+            self._session: Any = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
         if provider == "cuda" and PROVIDERS["cuda"] not in self._session.get_providers():
             raise RunError("the CUDA provider did not load; its libraries come with the `cuda12` or `cuda13` extra")
 
@@ -144,13 +163,13 @@ class Session:
 
     def close(self) -> None:
         """Let go of its files."""
-        del self._session
+        self._session = self._alarm = None
 
     def run(self, feeds: Mapping[str, Array], seconds: float = TIMEOUT_MAX) -> dict[str, Any]:
         """Past `seconds`, it stops after the node that it is at."""
-        options = onnxruntime().RunOptions()
-        timer = Timer(min(seconds, TIMEOUT_MAX), setattr, (options, "terminate", True))
-        timer.start()
+        if not (self._alarm and self._alarm.is_due_in(seconds)):
+            self._alarm = _Alarm(seconds)
+        options = self._alarm.options
         try:
             with _as_run_error(), _quiet(self._provider):
                 arrays = {name: np.asarray(array, order="C") for name, array in feeds.items()}
@@ -159,8 +178,6 @@ class Session:
             if options.terminate:
                 raise TimeLimit(f"a run took more than {seconds:.3g} s") from error
             raise
-        finally:
-            timer.cancel()
         return {output.name: value for output, value in zip(self._session.get_outputs(), values, strict=True)}
 
     def repeater(self, feeds: Mapping[str, Array]) -> Callable[[], None]:

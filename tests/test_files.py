@@ -19,6 +19,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from dbb_onnx import InputError, apply_passes, inspect, limits, optimize, verify
 from dbb_onnx.checks.stages import stages
+from dbb_onnx.files import loading
 from dbb_onnx.files.reading import open_model
 from dbb_onnx.files.storage import Storage
 
@@ -354,6 +355,14 @@ def test_large_external_weights_are_verified_in_stages(tmp_path, monkeypatch):
     assert len(stages(*open_model(path))) == 3
     optimize(path, tmp_path / "out.onnx", strict=True)
     assert verify(path, save_external(tmp_path / "other" / "in.onnx", text=EARLIER)).mismatches
+
+
+def test_a_weight_that_both_models_have_is_copied_once(tmp_path, monkeypatch):
+    copied, honest = [], loading.append
+    monkeypatch.setattr(loading, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(loading, "append", lambda tensor, *rest: copied.append(tensor.name) or honest(tensor, *rest))
+    assert optimize(save_external(tmp_path / "in.onnx"), strict=True).report.blocks == 1
+    assert copied.count("w_c") == 1
 
 
 def test_a_node_name_that_is_not_utf_8():

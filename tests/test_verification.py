@@ -4,14 +4,16 @@ import os
 import re
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import numpy as np
 import onnx
 import pytest
-from helpers import BLOCK, SAMPLE, command, ops, parse, unannotated, weights
+from helpers import BLOCK, SAMPLE, command, feed, ops, parse, unannotated, weights
 from onnx import numpy_helper
 
-from dbb_onnx import InputError, VerificationError, apply_passes, optimize, verify
+from dbb_onnx import InputError, VerificationError, apply_passes, optimize, runtime, verify
 from dbb_onnx.pipeline import driver
 from dbb_onnx.testing import assert_equivalent
 
@@ -183,6 +185,11 @@ TIED = """g (float[1,4,16,16] x, float[1,4,3,3] w_a, float[1,4,1,1] w_b, float[1
 }"""
 TIES = {
     "ArgMax": ("int64[1,1,16,16] z", "both = Concat<axis=1>(y, twin) z = ArgMax<axis=1>(both)"),
+    "beside a moved node": (
+        "int64[1,1,16,16] z, float[1,1,16,16] v",
+        """both = Concat<axis=1>(y, twin) z = ArgMax<axis=1>(both)
+        last = Transpose<perm=[0,2,3,1]>(bent) soft = Sigmoid(last) v = Transpose<perm=[0,3,1,2]>(soft)""",
+    ),
     "TopK": (
         "float[1,5,16,16] v, int64[1,5,16,16] z",
         "all = Concat<axis=1>(y, twin, y, twin, y) v, z = TopK<axis=1>(all, k)",
@@ -204,6 +211,22 @@ def test_a_near_tie_is_no_alarm_but_a_fault_before_it_is(name):
     kernel = next(tensor for tensor in wrong.graph.initializer if tensor.name == wrong.graph.node[0].input[1])
     kernel.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(kernel) * 1.01, kernel.name))
     assert verify(model, wrong).mismatches
+
+
+@pytest.mark.parametrize(("sizes", "expected"), [("1,4,8,8", 2), ("N,4,H,W", 6)])
+def test_a_model_that_stays_as_it_is_runs_once_at_each_size(sizes, expected, monkeypatch):
+    runs, honest = [], runtime.Session.run
+    monkeypatch.setattr(runtime.Session, "run", lambda *arguments: runs.append(1) or honest(*arguments))
+    assert optimize(parse(f"g (float[{sizes}] x) => (float[{sizes}] y) {{ y = Relu(x) }}")).report.verification.ok
+    assert len(runs) == expected
+
+
+def test_each_run_has_its_own_time_limit():
+    session, values = runtime.Session(parse(BLOCK)), feed(parse(BLOCK), 8)
+    with suppress(runtime.TimeLimit):
+        session.run(values, 0.01)
+    time.sleep(0.05)
+    assert session.run(values, 60)["y"].size
 
 
 def test_another_kind_of_tie_breaking_is_a_difference():

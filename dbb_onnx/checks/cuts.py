@@ -5,13 +5,20 @@ Rounding then has no way to grow: both models go on from the same values after e
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import zip_longest
 from typing import NamedTuple
 
+import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
+from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra.size import Size
+from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.operators import COMPARISONS
 from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.view import Graph
 
 # They can turn a tiny difference into a large one, or hide a large one.
 ABRUPT = frozenset(
@@ -93,6 +100,19 @@ def _usable(cuts: Iterable[Cut], first: ModelProto, second: ModelProto) -> list[
             theirs.remove(cut.second)
             usable.append(cut)
     return usable
+
+
+def fitting(values: Mapping[Cut, object], second: ModelProto, storage: Storage) -> dict[Cut, Array]:
+    """The first model's values that the second can take. A node that was moved past a Transpose reads another shape."""
+    arrays = {cut: value for cut, value in values.items() if isinstance(value, np.ndarray)}
+    if renamed := [cut for cut in arrays if cut.first != cut.second]:
+        tensors = Graph(second.graph, Context(second, storage)).tensors
+        for cut in renamed:
+            shape, dims = arrays[cut].shape, tensors[cut.second].fact.shape
+            pairs = zip_longest(shape, shape if dims is None else dims)
+            if not all(size == dim or (isinstance(dim, Size) and size is not None) for size, dim in pairs):
+                del arrays[cut]
+    return arrays
 
 
 def exposing(model: ModelProto, names: Iterable[str]) -> ModelProto:

@@ -17,7 +17,7 @@ from dbb_onnx.checks.given import Feed
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.stages import stages
 from dbb_onnx.files import protos
-from dbb_onnx.files.loading import loadable
+from dbb_onnx.files.loading import Loader
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.constants import RANDOM
 from dbb_onnx.report.record import Counts, Mismatch
@@ -43,6 +43,7 @@ class Bench:
     shared_names: Collection[str]  # of tensors that both models have
     seconds_left: float
     notes: list[str]
+    loader: Loader
     on_cpu: set[str] = field(default_factory=set)  # operators that any run left there
 
     def note(self, text: str) -> None:
@@ -110,15 +111,16 @@ class Runner(ExitStack):
 
     def _sessions(self, parts: list[ModelProto]) -> Iterator[tuple[ModelProto, runtime.Session]]:
         if len(parts) == 1 and not (self._is_random or self._needs_pads):
-            self._kept = self._kept or self._load(parts[0], self)
+            self._kept = self._kept or self._load(parts[0], self, self.bench.loader)
             yield parts[0], self._kept
             return
         for part in parts:
             with ExitStack() as stack:
-                yield part, self._load(part, stack)
+                loader = stack.enter_context(Loader()) if len(parts) > 1 else self.bench.loader  # to bound the disk
+                yield part, self._load(part, stack, loader)
 
-    def _load(self, model: ModelProto, stack: ExitStack) -> runtime.Session:
-        ready, folder = stack.enter_context(loadable(model, self.storage))
+    def _load(self, model: ModelProto, stack: ExitStack, loader: Loader) -> runtime.Session:
+        ready, folder = stack.enter_context(loader.loadable(model, self.storage))
         session = runtime.Session(
             ready, self.bench.provider, data_folder=folder, custom_ops=self.bench.settings.custom_ops, tf32=self._tf32
         )

@@ -20,7 +20,7 @@ PASSABLE = READABLE - {TensorProto.BFLOAT16}  # between sessions, as NumPy array
 
 def stages(model: ModelProto, storage: Storage) -> list[ModelProto]:
     """Each reads inputs of the model and outputs of earlier stages. Together they give all the model's outputs."""
-    if sum(byte_size(tensor) for tensor in model.graph.initializer if is_external(tensor)) <= STAGE_BYTES:
+    if sum(byte_size(tensor) for tensor in model.graph.initializer if is_external(tensor)) <= 2 * STAGE_BYTES:
         return [model]
     graph = Graph(model.graph, Context(model, storage))
     given = [graph.tensors[value.name] for value in model.graph.input]

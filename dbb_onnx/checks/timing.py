@@ -11,7 +11,7 @@ from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.checks.feeds import Feeds, Trial
 from dbb_onnx.checks.given import Feed, named
 from dbb_onnx.checks.settings import SECONDS, checked_provider
-from dbb_onnx.files.loading import loadable
+from dbb_onnx.files.loading import Loader
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.graph.view import Graph
@@ -21,7 +21,7 @@ FEWEST_TURNS, MOST_TURNS = 7, 2000
 NOISE = 0.06  # of a single turn
 
 
-class Target:
+class Target(Loader):
     """Where, and on what inputs, a model is to run."""
 
     def __init__(
@@ -32,6 +32,7 @@ class Target:
         given: Feed | None = None,
         plans_memory: bool = True,
     ) -> None:
+        super().__init__()
         self.provider, self.threads = checked_provider(provider), threads
         self.input_shapes, self.given, self.plans_memory = input_shapes, given or {}, plans_memory
         self.feed: Feed = {}  # of the latest runner
@@ -39,7 +40,7 @@ class Target:
 
     def runner(self, model: ModelProto, storage: Storage, feeds: Iterable[Feed] | None = None) -> Callable[[], None]:
         """On the first of the `feeds` that the model runs on. By default they are generated."""
-        with loadable(model, storage) as (ready, folder):
+        with self.loadable(model, storage) as (ready, folder):
             session = runtime.Session(
                 ready,
                 self.provider,

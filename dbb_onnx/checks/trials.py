@@ -28,8 +28,9 @@ class Sample(NamedTuple):
 
 
 class Trials:
-    def __init__(self, feeds: Feeds, original: Runner) -> None:
-        self.feeds, self.original, self.bench = feeds, original, original.bench
+    def __init__(self, feeds: Feeds, original: Runner, values_matter: bool = True) -> None:
+        """Unless `values_matter`, there is one trial for each size and setting."""
+        self.feeds, self.original, self.bench, self._values_matter = feeds, original, original.bench, values_matter
         self.samples = [self._usual()]
         self.seconds = original.last_seconds
         self._usual_peak = _peak(self.samples[0].expected)
@@ -37,7 +38,8 @@ class Trials:
             if self._usual_peak > BLOW_UP and self._try([self.samples[0].trial._replace(values=Range.QUIET)]):
                 self._usual_peak = min(self._usual_peak, _peak(self.samples[-1].expected))
             self._vary()
-            self._repeat()
+            if values_matter:
+                self._repeat()
 
     def _usual(self) -> Sample:
         """Past the time limit, smaller inputs are tried."""
@@ -88,7 +90,7 @@ class Trials:
         """The trial's values at the first of these sizes that works. If none does, each is tried without the other."""
         if self._try(trial._replace(sizes=sizes) for sizes in wanted):
             return self.samples[-1].trial.sizes
-        values_work = self._try([trial])
+        values_work = (self._values_matter or bool(wanted)) and self._try([trial])
         if not values_work and self._try(trial._replace(sizes=sizes, values=Range.UNIT) for sizes in wanted):
             return self.samples[-1].trial.sizes
         if wanted and self._has_time():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from math import inf
+from operator import attrgetter
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
@@ -18,6 +19,7 @@ from dbb_onnx.checks.settings import Settings, Tolerance
 from dbb_onnx.checks.trials import Sample, Trials
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files import protos
+from dbb_onnx.files.loading import Loader
 from dbb_onnx.graph.functions import expanded_size
 from dbb_onnx.report.record import Comparison, Mismatch
 
@@ -39,7 +41,8 @@ def compare_models(
             check_size(first.model, second.model)
             if max(first.counts.largest_tensor, second.counts.largest_tensor) > limits.VERIFIED_ELEMENTS:
                 raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
-            _Comparer(first, second, settings, comparison).compare(feeds, handed or ())
+            with Loader() as loader:
+                _Comparer(first, second, settings, comparison, loader).compare(feeds, handed or ())
         except (Refusal, MemoryError) as error:
             reason = str(error) or "there is not enough memory"
             comparison.not_compared = {value.name: reason for value in second.model.graph.output}
@@ -64,8 +67,11 @@ def _interface_mismatches(first: ModelProto, second: ModelProto, provider: str) 
 class _Comparer:
     """One comparison on one provider. Only one of the models is loaded at a time."""
 
-    def __init__(self, first: Subject, second: Subject, settings: Settings, comparison: Comparison) -> None:
+    def __init__(
+        self, first: Subject, second: Subject, settings: Settings, comparison: Comparison, loader: Loader
+    ) -> None:
         self.first, self.second, self.comparison = first, second, comparison
+        self._amplifies = False  # as some sample has shown, so the others start with the cuts that it needed
         types = first.counts.types | second.counts.types
         widened = types & portable.UNSUPPORTED_TYPES.keys()
         if not {"Conv", "ConvTranspose", "AveragePool"} & first.counts.operators:
@@ -73,14 +79,15 @@ class _Comparer:
         self.tolerance = settings.tolerance(types | ({TensorProto.FLOAT} if widened else set()))
         comparison.notes += [f"{portable.UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(widened)]
         shared = _written_names(first.model) & _written_names(second.model) if first.counts.random else set()
-        self.bench = Bench(comparison.provider, settings, widened, shared, settings.seconds, comparison.notes)
+        self.bench = Bench(comparison.provider, settings, widened, shared, settings.seconds, comparison.notes, loader)
 
     def compare(self, feeds: Feeds, handed: Sequence[str]) -> None:
         self.comparison.notes += feeds.notes
         feeds.aim_at_differences(self.second.model, self.second.storage, self.first.storage)
+        values_matter = not _has_same_arithmetic(self.first, self.second)
         with Runner(self.first, self.bench) as original:
             try:
-                samples = Trials(feeds, original).samples
+                samples = Trials(feeds, original, values_matter).samples
             except runtime.RunError as error:
                 raise Refusal(f"the original does not load: {error}; --custom-ops may help") from error
         for sample in samples:
@@ -91,15 +98,15 @@ class _Comparer:
             raise Refusal(f"{found[0]}; smaller --inputs or more --verify-seconds may help")
         pairs = [pair for pair in zip(samples, found, strict=True) if not isinstance(pair[1], runtime.TimeLimit)]
         verdicts = [self._judge(sample.expected, outcome) for sample, outcome in pairs]
-        for stretches in (False, True):
-            doubted = [at for at, each in enumerate(verdicts) if _differs(each) and isinstance(pairs[at][1], dict)]
-            for at, second_look in zip(
-                doubted, self._in_stages([pairs[at][0] for at in doubted], stretches), strict=False
-            ):
-                verdicts[at] = second_look or verdicts[at]
+        doubted = [at for at, each in enumerate(verdicts) if _differs(each) and isinstance(pairs[at][1], dict)]
+        for at in reversed(doubted):  # later samples are mostly smaller
+            if not (second_look := self._second_look(pairs[at][0])):
+                break
+            verdicts[at] = second_look
         for name in samples[0].expected:
             verdict = worst([each[name] for each in verdicts])
-            if feeds.facts and not verdict.problem and verdict.is_evidence and self._is_stuck(name, samples):
+            has_agreed = verdict.is_evidence and not verdict.problem
+            if feeds.facts and values_matter and has_agreed and self._is_stuck(name, samples):
                 verdict = self._behind_saturation(name, samples)
             self._record(name, verdict)
 
@@ -156,41 +163,40 @@ class _Comparer:
         self.bench.note(f"'{name}' is constant on the generated inputs, so '{cut.first}' was compared too")
         return worst([compare(a, b, self.tolerance) for a, b in pairs])
 
-    def _in_stages(self, samples: list[Sample], at_every_change: bool) -> Iterator[Verdicts | None]:
-        """The verdicts on the outputs, for each sample on which the models agree from cut to cut."""
-        first, second, tolerance = self.first, self.second, self.tolerance
-        find = cuts.after_changed_nodes if at_every_change else cuts.before_abrupt_nodes
-        if not (samples and (found := find(first.model, second.model))):
-            return
-        if at_every_change and self.bench.settings.rtol is not None:  # the user has said how far outputs may differ
-            return
-        if at_every_change and tolerance == self.bench.settings.tolerance([TensorProto.FLOAT]):
-            tolerance = tolerance._replace(rtol=tolerance.rtol * STAGE_SHARE)
-        exposed = self._run(
-            first, [each.feed for each in samples], cuts.exposing(first.model, [cut.first for cut in found])
-        )
-        values = [each for each in exposed if isinstance(each, dict)]
-        if len(values) < len(samples):
-            return
-        found = [cut for cut in found if isinstance(values[0][cut.first], np.ndarray)]
-        arrivals: list[Sequence[Outcome]] = []
-        for side, subject in enumerate((first, second)):
-            # The first has gone on from these very values, unless onnxruntime kept them wider than the float16 it gave.
-            if side == 0 and TensorProto.FLOAT16 not in first.counts.types:
-                arrivals.append([each | {cut.first + ARRIVING: each[cut.first] for cut in found} for each in values])
-                continue
-            types = {cut[side]: helper.np_dtype_to_tensor_dtype(values[0][cut.first].dtype) for cut in found}
-            feeds = [
-                sample.feed | {cut[side]: shared[cut.first] for cut in found}
-                for sample, shared in zip(samples, values, strict=True)
-            ]
-            arrivals.append(self._run(subject, feeds, cuts.cut_open(subject.model, types)))
-        for ours, theirs in zip(*arrivals, strict=True):
-            verdicts = self._judge_stages(ours, theirs, found, tolerance)
-            if verdicts:
+    def _second_look(self, sample: Sample) -> Verdicts | None:
+        for at_every_change in (self._amplifies, not self._amplifies):
+            if verdicts := self._in_stages(sample, at_every_change):
                 cause = "the model amplifies its own rounding" if at_every_change else "rounding tipped a near tie"
                 self.bench.note(f"{cause}, so the models were compared in stages")
-            yield verdicts
+                self._amplifies |= at_every_change
+                return verdicts
+        return None
+
+    def _in_stages(self, sample: Sample, at_every_change: bool) -> Verdicts | None:
+        """The verdicts on the outputs, if the models agree from cut to cut."""
+        first, second, tolerance = self.first, self.second, self.tolerance
+        if at_every_change and self.bench.settings.rtol is not None:  # the user has said how far outputs may differ
+            return None
+        if at_every_change and tolerance == self.bench.settings.tolerance([TensorProto.FLOAT]):
+            tolerance = tolerance._replace(rtol=tolerance.rtol * STAGE_SHARE)
+        find = cuts.after_changed_nodes if at_every_change else cuts.before_abrupt_nodes
+        if not (found := find(first.model, second.model)):
+            return None
+        (values,) = self._run(first, [sample.feed], cuts.exposing(first.model, [cut.first for cut in found]))
+        if not isinstance(values, dict):
+            return None
+        shared = cuts.fitting({cut: values[cut.first] for cut in found}, second.model, second.storage)
+
+        def arrivals(subject: Subject, given: Feed) -> Outcome:
+            types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in given.items()}
+            return self._run(subject, [sample.feed | given], cuts.cut_open(subject.model, types))[0]
+
+        # The first has gone on from these very values, unless onnxruntime kept them wider than the float16 it gave.
+        ours: Outcome = values | {cut.first + ARRIVING: array for cut, array in shared.items()}
+        if TensorProto.FLOAT16 in first.counts.types:
+            ours = arrivals(first, {cut.first: array for cut, array in shared.items()})
+        theirs = arrivals(second, {cut.second: array for cut, array in shared.items()})
+        return self._judge_stages(ours, theirs, [*shared], tolerance)
 
     def _judge_stages(self, ours: Outcome, theirs: Outcome, found: list[Cut], tolerance: Tolerance) -> Verdicts | None:
         if isinstance(ours, runtime.RunError) or isinstance(theirs, runtime.RunError):
@@ -200,6 +206,12 @@ class _Comparer:
         if stages.problem or _differs(verdicts):
             return None
         return {name: verdict._replace(error=max(stages.error, verdict.error)) for name, verdict in verdicts.items()}
+
+
+def _has_same_arithmetic(first: Subject, second: Subject) -> bool:
+    """Then only the shapes that they declare can differ."""
+    parts = attrgetter("opset_import", "graph.node", "functions", "graph.initializer", "graph.sparse_initializer")
+    return first.storage is second.storage and not second.tf32 and parts(first.model) == parts(second.model)
 
 
 def _widened(found: Array, expected: Array) -> Array:

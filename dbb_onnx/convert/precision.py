@@ -17,6 +17,7 @@ from dbb_onnx.checks.trials import Trials
 from dbb_onnx.convert.float16 import Half, as_half, computes_floats, converted, simulated
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
+from dbb_onnx.files.loading import Loader
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.runtime import RunError
@@ -37,20 +38,21 @@ def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelPro
     too_large, too_small, safe, chosen = list[Node](), list[Node](), list[Half](), list[Half]()
     if possible:
         log.info("Measuring for float16")
-        try:
-            gauge = _Gauge(graph, feeds, settings)
-            peaks = gauge.peaks(possible)
-        except (RunError, Refusal) as error:
-            raise InputError(f"The model has to run to be measured for float16, but {error}.") from error
-        for half in possible:
-            own = [peaks[tensor.name] for tensor in half.tensors]
-            if not all(peak <= LARGEST for peak in own):
-                too_large.append(half.node)
-            elif any(0 < peak < SMALLEST for peak in own):
-                too_small.append(half.node)
-            else:
-                safe.append(half)
-        chosen, too_wide = gauge.harmless(safe), gauge.too_wide
+        with Loader() as loader:
+            try:
+                gauge = _Gauge(graph, feeds, settings, loader)
+                peaks = gauge.peaks(possible)
+            except (RunError, Refusal) as error:
+                raise InputError(f"The model has to run to be measured for float16, but {error}.") from error
+            for half in possible:
+                own = [peaks[tensor.name] for tensor in half.tensors]
+                if not all(peak <= LARGEST for peak in own):
+                    too_large.append(half.node)
+                elif any(0 < peak < SMALLEST for peak in own):
+                    too_small.append(half.node)
+                else:
+                    safe.append(half)
+            chosen, too_wide = gauge.harmless(safe), gauge.too_wide
     lossy, able = {half.node for half in safe} - {half.node for half in chosen}, {half.node for half in possible}
     reasons = {
         "values that could overflow": too_large,
@@ -80,10 +82,10 @@ def _listed(nodes: Sequence[Node]) -> str:
 
 
 class _Gauge:
-    def __init__(self, graph: Graph, feeds: Feeds, settings: Settings) -> None:
+    def __init__(self, graph: Graph, feeds: Feeds, settings: Settings, loader: Loader) -> None:
         self.graph, self.settings, self.too_wide = graph, settings, set[Range]()
         self.subject = Subject(graph.context.model, graph.context.storage, count(graph))
-        self.bench = Bench("cpu", settings, (), set(graph.tensors), settings.seconds, [])
+        self.bench = Bench("cpu", settings, (), set(graph.tensors), settings.seconds, [], loader)
         tolerance = settings.tolerance([TensorProto.FLOAT16])
         self.tolerance = tolerance._replace(rtol=SHARE * tolerance.rtol, atol=SHARE * tolerance.atol)
         with Runner(self.subject, self.bench) as runner:

@@ -3,49 +3,73 @@
 It never gets the input's own files. It would map them, and the process would crash if one were then cut short.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
 from dbb_onnx.files.scratch import temporary_folder
-from dbb_onnx.files.storage import Storage, byte_size, is_external, point_to
+from dbb_onnx.files.storage import Extent, Storage, byte_size, is_external, point_to
 from dbb_onnx.files.writing import append, is_bulky, is_too_large
 
 IN_MEMORY_BYTES = 1 << 24  # more go through a file, as weights in a model are copied several times on the way
-WEIGHTS = "weights"
 
 
-@contextmanager
-def loadable(model: ModelProto, storage: Storage) -> Iterator[tuple[ModelProto, Path | None]]:
-    """The model in a state that can be serialized, with the folder that holds its data file."""
-    tensors = list(protos.tensors(model))
-    external = list(filter(is_external, tensors))
-    if not external and not is_too_large(tensors):
-        yield model, None
-        return
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    with ExitStack() as stack:
-        folder = None
-        if sum(map(byte_size, external)) > IN_MEMORY_BYTES or is_too_large(tensors):
-            try:
-                folder = stack.enter_context(temporary_folder())
-                _move_weights(copy, storage, folder / WEIGHTS)
-            except OSError as error:
-                raise InputError(
-                    f"Cannot copy weights to the temporary folder: {error.strerror}; set TMPDIR to one that has room."
-                ) from error
+class Loader(ExitStack):
+    """It keeps its copies of external weights until it is closed, as a model and its rewrites share most of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: dict[Extent, tuple[str, int, int]] = {}
+        self._numbers = count()
+
+    @cached_property
+    def _folder(self) -> Path:
+        return self.enter_context(temporary_folder())
+
+    @contextmanager
+    def loadable(self, model: ModelProto, storage: Storage) -> Iterator[tuple[ModelProto, Path | None]]:
+        """The model in a state that can be serialized, with the folder that holds its data files."""
+        tensors = list(protos.tensors(model))
+        external = list(filter(is_external, tensors))
+        if not external and not is_too_large(tensors):
+            yield model, None
+            return
+        copy = ModelProto()
+        copy.CopyFrom(model)
+        needs_files = sum(map(byte_size, external)) > IN_MEMORY_BYTES or is_too_large(tensors)
         for tensor in filter(is_external, protos.tensors(copy)):
-            if not (folder and is_bulky(tensor)):
+            if not (needs_files and is_bulky(tensor)):
                 storage.load(tensor)
-        yield copy, folder
+        if not needs_files:
+            yield copy, None
+            return
+        own_file = self._move_out(list(filter(is_bulky, protos.tensors(copy))), storage)
+        try:
+            yield copy, self._folder
+        finally:
+            with suppress(OSError):  # Windows keeps a file for as long as a session maps it
+                own_file.unlink()
 
-
-def _move_weights(model: ModelProto, storage: Storage, path: Path) -> None:
-    with path.open("xb") as file:
-        for tensor in filter(is_bulky, protos.tensors(model)):
-            point_to(tensor, path.name, *append(tensor, storage, file))
+    def _move_out(self, tensors: Sequence[TensorProto], storage: Storage) -> Path:
+        """Returns the file with the weights that were inside the model, which no other model will ask for."""
+        try:
+            shared, own = (self._folder / str(next(self._numbers)) for _ in range(2))
+            with shared.open("xb") as shared_file, own.open("xb") as own_file:
+                for tensor in tensors:
+                    if not is_external(tensor):
+                        point_to(tensor, own.name, *append(tensor, storage, own_file))
+                        continue
+                    if (extent := storage.locate(tensor)) not in self._copies:
+                        self._copies[extent] = shared.name, *append(tensor, storage, shared_file)
+                    point_to(tensor, *self._copies[extent])
+        except OSError as error:
+            raise InputError(
+                f"Cannot copy weights to the temporary folder: {error.strerror}; set TMPDIR to one that has room."
+            ) from error
+        return own

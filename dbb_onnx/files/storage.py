@@ -82,7 +82,7 @@ class Storage:
         if TensorProto.DataType.Name(tensor.data_type) in _BITS:
             packed = self.head(tensor, byte_size(tensor))
             return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=packed))
-        source, offset, _ = self._locate(tensor)
+        source, offset, _ = self.locate(tensor)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         with source.open() as file:
             values = np.fromfile(file, dtype, prod(tensor.dims), offset=offset)
@@ -91,7 +91,7 @@ class Storage:
     def head(self, tensor: TensorProto, length: int) -> bytes:
         """The first `length` bytes of a tensor's raw content, however it is stored."""
         if is_external(tensor):
-            source, offset, whole = self._locate(tensor)
+            source, offset, whole = self.locate(tensor)
             with source.open() as file:
                 file.seek(offset)
                 return file.read(min(length, whole))
@@ -105,7 +105,7 @@ class Storage:
         if not is_external(tensor):
             yield tensor.raw_data
             return
-        source, offset, length = self._locate(tensor)
+        source, offset, length = self.locate(tensor)
         with source.open() as file:
             file.seek(offset)
             for done in range(0, length, CHUNK):
@@ -138,7 +138,7 @@ class Storage:
                 raise InputError(f"Tensor '{tensor.name}' has no valid type or shape; export the model again.")
             if is_external(tensor):
                 if self.model:
-                    self._locate(tensor)
+                    self.locate(tensor)
                 self.is_complete = self.model is not None
             elif tensor.HasField("raw_data"):
                 _expect(tensor, len(tensor.raw_data), byte_size(tensor), "bytes")
@@ -146,7 +146,7 @@ class Storage:
                 found = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
                 _expect(tensor, found, prod(tensor.dims), "values")
 
-    def _locate(self, tensor: TensorProto) -> Extent:
+    def locate(self, tensor: TensorProto) -> Extent:
         entries = {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
         location = entries.get("location", "")
         if "\0" in location or not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):

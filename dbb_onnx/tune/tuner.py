@@ -38,7 +38,8 @@ def tuned(job: Job, default: Result, options: TuneOptions, settings: Settings | 
     """`default` itself unless something is clearly faster and, given `settings`, compares equal in full."""
     tuning = Tuning(options.provider, options.threads)
     search = Search(job, default, tuning, options.seconds)
-    best, winners = (search.best, search.winners) if search.run() else (default, [])
+    with search.target:
+        best, winners = (search.best, search.winners) if search.run() else (default, [])
     del search  # and its sessions
     while winners and settings:
         best, problem = _verified(job, default, winners, settings, tuning.provider)
