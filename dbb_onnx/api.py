@@ -28,7 +28,7 @@ from dbb_onnx.pipeline import select
 from dbb_onnx.pipeline.job import Job, Result, Rewriting
 from dbb_onnx.report.record import Comparison, Latency, Report, Verification
 from dbb_onnx.runtime import RunError
-from dbb_onnx.tune.tuner import TuneOptions, tuned
+from dbb_onnx.tune.options import TuneOptions
 
 T = TypeVar("T")
 log = logging.getLogger("dbb_onnx")
@@ -121,6 +121,8 @@ def optimize(
     with job.storage.unchanged():
         result = job.rewrite_and_verify(settings, explain)
         if tuning:
+            from dbb_onnx.tune.tuner import tuned
+
             result = tuned(job, result, tuning, settings)
         if load_weights and (output is None or not job.storage.data_files):
             job.load_weights(result.model)

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
-from rich.console import Console
-from rich.table import Table
 
 import dbb_onnx
 from dbb_onnx.errors import InputError, VerificationError
@@ -35,7 +33,7 @@ class _Commands(click.Group):
             status, message = BAD_INPUT, "Error: There is not enough memory for this model."
         except KeyboardInterrupt:
             status, message = INTERRUPTED, "Interrupted."
-        say(Console(stderr=True), message, "red")
+        say(message, fg="red", err=True)
         context.exit(status)
 
 
@@ -171,9 +169,9 @@ def optimize(
             model, output, explain=bool(json_file or html_file), load_weights=False, **options
         ).report
         files.write(report)
-    console = Console(quiet=quiet)
-    print_summary(console, report)
-    say(console, f"Wrote {output}")
+    if not quiet:
+        print_summary(report)
+        say(f"Wrote {output}")
 
 
 @main.command()
@@ -194,7 +192,8 @@ def inspect(
     with progress(quiet):
         report = dbb_onnx.inspect(model, **options)
         files.write(report)
-    print_inspection(Console(quiet=quiet), report, verbose)
+    if not quiet:
+        print_inspection(report, verbose)
     if check and report.changes:
         raise VerificationError("The model is not fully merged; run `dbb-onnx optimize` on it.")
 
@@ -214,7 +213,8 @@ def verify(first: str, second: str, quiet: bool, **options: Any) -> None:
     """
     with progress(quiet):
         verification = dbb_onnx.verify(first, second, **options)
-    print_verification(Console(quiet=quiet), verification)
+    if not quiet:
+        print_verification(verification)
     if not verification.ok:
         raise VerificationError(verification.failure() if quiet else "Verification failed.")
 
@@ -247,7 +247,7 @@ def bench(models: tuple[str, ...], json_file: str | None, **options: Any) -> Non
     if json_file == "-":
         click.echo(text, nl=False)
         return
-    print_latencies(Console(), results)
+    print_latencies(results)
     if json_file:
         write_text(Path(json_file), text)
 
@@ -262,8 +262,6 @@ def passes() -> None:
     """
     from dbb_onnx.pipeline import PASSES
 
-    table = Table(box=None, show_header=False, pad_edge=False)
-    table.add_column(style="bold", no_wrap=True)
-    for each in PASSES:
-        table.add_row(each.name, each.summary + ("" if each.default else " (optional: use --with)"))
-    Console().print(table)
+    page = click.HelpFormatter(max_width=120)
+    page.write_dl([(each.name, each.summary + ("" if each.default else " (optional: use --with)")) for each in PASSES])
+    click.echo(page.getvalue(), nl=False)

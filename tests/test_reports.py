@@ -12,7 +12,6 @@ import onnx
 import pytest
 import torch
 from helpers import BLOCK, ROOT, SAMPLE, command, parse, weights
-from rich.console import Console
 from selenium import webdriver
 
 from dbb_onnx import inspect, optimize
@@ -109,7 +108,7 @@ def test_clean_ups_and_operator_counts_are_in_every_view(tmp_path):
 
 def test_operators_and_conversions_stay_text(capsys):
     report = Report(before=Counts(operator_counts={"[bold]<b>\x1b": 1}), conversions=["Kept '[red]<i>' as it was."])
-    print_summary(Console(), report)
+    print_summary(report)
     text, page = capsys.readouterr().out, report.to_html()
     assert "[bold]<b>\\x1b" in text
     assert report.conversions[0] in text
@@ -261,6 +260,12 @@ def test_a_terminal_gets_progress_and_colour_and_a_pipe_neither(tmp_path):
     piped = command("inspect", path).output
     assert "\x1b" not in piped
     assert "Starting" not in piped
+
+
+def test_passes_that_do_the_same_are_counted_together():
+    text = "g (float[1,4] x) => (float[1,4] y) { a = Identity(x) b = Transpose<perm=[0,1]>(a) y = Relu(b) }"
+    (line,) = wording.work(optimize(parse(text)).report)
+    assert line.text == "Clean-ups: nodes that do nothing removed (2)."
 
 
 def test_the_library_prints_nothing(capfd, caplog):

@@ -1,7 +1,6 @@
 """How to verify, checked before any work is done."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from math import isfinite
 from typing import NamedTuple
 
@@ -35,8 +34,7 @@ class Tolerance(NamedTuple):
     atol: float
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     providers: Sequence[str]
     custom_ops: Sequence[str]
     rtol: float | None

@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from secrets import token_hex
 from tempfile import gettempdir
 from typing import TYPE_CHECKING
 from zlib import crc32
@@ -33,7 +32,7 @@ def folder_beside(output: Path) -> Iterator[Path]:
 def temporary_folder() -> Iterator[Path]:
     for found in Path(gettempdir()).glob(f"dbb-onnx-{'[0-9a-f]' * 16}.*"):
         _clear(_lock(found))
-    folder = Path(gettempdir(), f"dbb-onnx-{token_hex(8)}.tmp")
+    folder = Path(gettempdir(), f"dbb-onnx-{os.urandom(8).hex()}.tmp")
     try:
         with _claimed(folder):
             folder.mkdir(mode=0o700)

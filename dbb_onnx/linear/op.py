@@ -1,8 +1,7 @@
 """What a rule says of a node: how its result is linear in other tensors."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
@@ -12,8 +11,7 @@ from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 
 
-@dataclass(frozen=True)
-class LinearOp:
+class LinearOp(NamedTuple):
     """`apply` maps the form of the input to the form of the output, or raises `Refusal`.
 
     With several inputs it takes two forms, and is applied to neighbours until one is left.

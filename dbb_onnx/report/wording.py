@@ -97,7 +97,8 @@ def work(report: Report) -> list[Line]:
 
 
 def _tally(by_pass: Mapping[str, int]) -> str:
-    return ", ".join(f"{DEEDS.get(name, name)} ({number:,})" for name, number in Counter(by_pass).most_common())
+    deeds = Counter(DEEDS.get(name, name) for name in Counter(by_pass).elements())  # two passes can share a deed
+    return ", ".join(f"{deed} ({number:,})" for deed, number in deeds.most_common())
 
 
 def operators(report: Report) -> list[tuple[str, int, int]]:

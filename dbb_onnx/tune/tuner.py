@@ -1,37 +1,21 @@
 """Search for a faster model, and keep it only if it passes every check."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from math import prod
-from typing import NamedTuple
 
 from onnx import TensorProto
 
 from dbb_onnx.checks.regions import RegionCheck
-from dbb_onnx.checks.settings import Settings, checked_provider
-from dbb_onnx.errors import InputError
+from dbb_onnx.checks.settings import Settings
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline.job import Job, Result
 from dbb_onnx.report.record import Tuning, Verification
+from dbb_onnx.tune.options import TuneOptions
 from dbb_onnx.tune.search import LEAST_GAIN, Search, rewritten
 from dbb_onnx.tune.winograd import WINOGRAD
 
 TF32_GROWTH = 2  # how many times the default output's error under TF32 a tuned model may have
-
-
-class TuneOptions(NamedTuple):
-    provider: str
-    threads: int
-    seconds: float
-
-    @staticmethod
-    def checked(tune: bool, providers: Sequence[str], threads: int, seconds: float) -> "TuneOptions | None":
-        if tune and len(set(providers)) > 1:
-            raise InputError("Tuning is for one provider; give just one.")
-        if not tune and (threads, seconds) != (0, 60.0):
-            raise InputError("Threads and a time budget are for tuning; add --tune or drop them.")
-        return TuneOptions(checked_provider(providers[0] if providers else "cpu"), threads, seconds) if tune else None
 
 
 def tuned(job: Job, default: Result, options: TuneOptions, settings: Settings | None) -> Result:
@@ -77,7 +61,7 @@ def _failure_under_tf32(job: Job, default: Result, best: Result, settings: Setti
     """CUDA is timed and deployed with TF32, which rounds factors as float16 does. Winograd amplifies that."""
 
     def compared(result: Result, rtol: float) -> Verification:
-        return Verification(job.compare(result, replace(settings, rtol=rtol), tf32=True))
+        return Verification(job.compare(result, settings._replace(rtol=rtol), tf32=True))
 
     types = default.report.before.types | default.report.after.types
     least, most = settings.tolerance(types).rtol, settings.tolerance({*types, TensorProto.FLOAT16}).rtol
