@@ -40,7 +40,7 @@ ALTERNATIVES: Sequence[Pass | Local] = (
 LEAST_GAIN = 1.03  # of everything together
 LEAST_STEP = 1.01  # of one alternative
 SITE_SHARE = 0.6  # of the spare time, for the sites of one alternative
-QUICK_WORK = 2e9  # multiply-adds, for each second of the budget
+QUICK_WORK = 2e8  # multiply-adds, for each second of the budget
 RACE_SHARE = 0.06  # of the budget, for one race of whole models
 log = logging.getLogger("dbb_onnx")
 
@@ -50,7 +50,7 @@ class Search:
 
     def __init__(self, job: Job, default: Result, tuning: Tuning, seconds: float) -> None:
         self.job, self.default, self.tuning = job, default, tuning
-        is_quick = default.report.after.multiply_adds < QUICK_WORK * seconds  # or there may be time for only two runs
+        is_quick = default.report.after.multiply_adds < QUICK_WORK * seconds  # or a race may have just one turn
         self.target = timing.Target(tuning.provider, tuning.threads, job.shapes, job.feed, plans_memory=is_quick)
         self.seconds, self.deadline = seconds, perf_counter() + seconds
         self.best, self.winners = default, list[Pass]()
