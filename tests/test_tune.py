@@ -15,7 +15,8 @@ from random_graphs import any_graph
 from dbb_onnx import InputError, apply_passes, optimize, runtime
 from dbb_onnx.checks import timing
 from dbb_onnx.pipeline.driver import Driver
-from dbb_onnx.tune import search, winograd
+from dbb_onnx.report.record import Tuning
+from dbb_onnx.tune import one_pixel, search, winograd
 from dbb_onnx.tune.activations import ACTIVATIONS
 from dbb_onnx.tune.channels import pad_channels
 from dbb_onnx.tune.groups import widen_groups
@@ -88,6 +89,82 @@ def test_winograd_keeps_sizes_symbolic(tile, shape):
     result = rewritten(model, WINOGRAD.as_pass(lambda run: tile))
     assert all(weight.shape[2:] != (3, 3) for weight in weights(result).values())
     assert_same(model, result, sizes=range(1, 10))
+
+
+DENSE = """g (float[SHAPE] x, float[32,24,3,3] w_a, float[24,56,3,3] w_b, float[24] w_bb, float[24,80,3,3] w_c, float[32,1,1] w_slope)
+  => (float[N,24,H,W] y OUTPUT) <float low = {0}, float high = {0.7}> {
+  a = Conv<pads=[1,1,1,1]>(x, w_a)
+  p = PRelu(a, w_slope)
+  two = Concat<axis=1>(x, p)
+  b = Conv<pads=[1,1,1,1]>(two, w_b, w_bb)
+  q = Clip(b, low, high)
+  three = Concat<axis=1>(q, x, p)
+  c = Conv<pads=[1,1,1,1]>(three, w_c)
+  y = Max(low, c)
+}"""
+
+
+@pytest.mark.parametrize("output", ["", ", float[N,56,H,W] two"])
+@pytest.mark.parametrize(
+    ("shape", "tile"), [("N,24,9,6", Tile(4)), ("1,24,7,7", Tile(2, 2)), ("N,24,H,W", Tile(4)), ("N,24,H,W", Tile(2))]
+)
+def test_winograd_reads_the_parts_of_a_concat_that_only_convs_need(shape, tile, output):
+    model = parse(DENSE.replace("SHAPE", shape).replace("OUTPUT", output))
+    result = rewritten(model, WINOGRAD.as_pass(lambda run: tile))
+    kernels = [weights(result)[node.input[1]] for node in result.graph.node if node.op_type == "Conv"]
+    assert {kernel.shape[1] for kernel in kernels} == {1, 24, 32, *([56] if output else [])}
+    assert not ops(result).keys() & {"PRelu", "Max"}
+    assert_same(model, result, sizes=[1, 6, 9])
+
+
+@pytest.mark.parametrize("height", [8, 9, 10, 11])
+@pytest.mark.parametrize(
+    ("taps", "window"),
+    [
+        ("3,3", ""),
+        ("3,3", "<pads=[2,0,0,1]>"),
+        ("3,3", "<pads=[3,1,3,1]>"),
+        ("3,3", "<pads=[1,2,1,2], dilations=[1,2]>"),
+        ("3,7", "<pads=[1,3,1,0], strides=[1,3]>"),
+        ("5,5", "<pads=[2,2,2,2]>"),
+        ("5,4", '<auto_pad="SAME_LOWER">'),
+        ("5,3", "<pads=[0,0,1,0]>"),
+    ],
+)
+def test_winograd_takes_three_or_five_rows_with_any_pads_and_columns(taps, window, height):
+    text = f"g (float[N,24,{height},17] x, float[32,24,{taps}] w_a, float[32] w_ab) => (float[N,32,U,V] y)"
+    model = parse(f"{text} {{ y = Conv{window}(x, w_a, w_ab) }}")
+    (site,) = WINOGRAD.sites(view(model))
+    for tile in WINOGRAD.variants(site):
+        result = rewritten(model, WINOGRAD.as_pass(lambda run, tile=tile: tile))
+        assert {weight.shape[2] for weight in weights(result).values() if weight.shape[:2] == (32, 24)} == {1}
+        assert_same(model, result)
+
+
+@pytest.mark.parametrize(("slope", "is_spelled"), [("8,1,1", True), ("1", True), ("1,8,1,1", True), ("8", False)])
+def test_a_prelu_is_spelled_in_convs_if_it_has_a_slope_for_each_channel(slope, is_spelled):
+    text = f"g (float[N,8,8,8] x, float[8,8,1,1] w_a, float[{slope}] w_slope) => (float[N,8,8,8] y)"
+    model = parse(text + "{ a = Conv(x, w_a) p = PRelu(a, w_slope) y = Conv(p, w_a) }")
+    result = rewritten(model, ACTIVATIONS)
+    assert ("PRelu" not in ops(result)) == is_spelled
+    assert_same(model, result)
+
+
+@pytest.mark.parametrize(
+    ("weight", "product", "is_conv"),
+    [
+        ("6,5", "Gemm<transB=1>(x, w_a, w_ab)", True),
+        ("5,6", "Gemm(x, w_a)", True),
+        ("5,6", "Gemm<alpha=2.0>(x, w_a)", False),
+        ("5,6", "Gemm<beta=2.0>(x, w_a, w_ab)", False),
+    ],
+)
+def test_a_gemm_on_one_row_becomes_a_conv(weight, product, is_conv, monkeypatch):
+    monkeypatch.setattr(one_pixel, "FEWEST_WEIGHTS", 1)
+    model = parse(f"g (float[N,5] x, float[{weight}] w_a, float[6] w_ab) => (float[N,6] y) {{ y = {product} }}")
+    result = rewritten(model, one_pixel.ONE_PIXEL)
+    assert ("Conv" in ops(result)) == is_conv
+    assert_same(model, result)
 
 
 @pytest.mark.parametrize("opset", [9, 12, 21])
@@ -286,6 +363,26 @@ def test_a_slow_model_is_run_only_as_often_as_the_budget_allows(monkeypatch):
     report = optimize(parse(GHOST), tune=True, tune_seconds=10, verify=False).report
     assert 6 < now[0] <= 10
     assert "budget" in report.tuning.notes[0]
+
+
+@pytest.mark.parametrize("shape", ["1,24,8,8", "N,24,H,W"])
+def test_a_dense_block_is_sampled_tuned_and_verified(shape, clock, monkeypatch):
+    clock(1.5)
+    monkeypatch.setattr("dbb_onnx.tune.samples.MOST_CONVS", 2)
+    report = optimize(parse(DENSE.replace("SHAPE", shape).replace("OUTPUT", "")), tune=True, strict=True).report
+    assert report.tuning.choices[0].name == "Winograd for 3 Convs"
+
+
+@pytest.mark.parametrize(("seconds", "plans"), [(60, True), (5, False)])
+def test_a_model_with_time_for_few_runs_is_timed_without_a_memory_plan(seconds, plans):
+    """With one, its second run would be as slow as its first, and that may be the only one that is timed."""
+    model = parse("g (float[1,64,256,256] x, float[64,64,3,3] w_a) => (float[1,64,U,V] y) { y = Conv(x, w_a) }")
+    assert (
+        search.Search(
+            SimpleNamespace(shapes={}, feed={}), optimize(model, verify=False), Tuning("cpu", 1), seconds
+        ).target.plans_memory
+        == plans
+    )
 
 
 def test_a_wrong_alternative_is_dropped(clock, monkeypatch):

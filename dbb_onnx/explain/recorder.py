@@ -1,6 +1,8 @@
 """Write down what the driver does."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 
 from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.errors import Refusal
@@ -103,7 +105,8 @@ def _kernels(nodes: Sequence[Node]) -> int:
 def chained(replacements: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
     """A replacement may have been replaced in turn. Leave the input's nodes, each with the output's."""
     final: dict[str, tuple[str, ...]] = {}
-    for name, added in reversed(replacements.items()):
-        final[name] = tuple(dict.fromkeys(last for each in added for last in final.get(each, (each,))))
+    for added, entries in groupby(reversed(replacements.items()), itemgetter(1)):  # a rewrite's nodes share theirs
+        lasts = tuple(dict.fromkeys(last for each in added for last in final.get(each, (each,))))
+        final |= {name: lasts for name, _ in entries}
     ours = {name for added in set(replacements.values()) for name in added}
     return {name: final[name] for name in replacements if name not in ours}

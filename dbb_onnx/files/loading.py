@@ -36,13 +36,12 @@ class Loader(ExitStack):
     def loadable(self, model: ModelProto, storage: Storage) -> Iterator[tuple[ModelProto, Path | None]]:
         """The model in a state that can be serialized, with the folder that holds its data files."""
         tensors = list(protos.tensors(model))
-        external = list(filter(is_external, tensors))
-        if not external and not is_too_large(tensors):
+        needs_files = sum(map(byte_size, filter(is_bulky, tensors))) > IN_MEMORY_BYTES or is_too_large(tensors)
+        if not (needs_files or any(map(is_external, tensors))):
             yield model, None
             return
         copy = ModelProto()
         copy.CopyFrom(model)
-        needs_files = sum(map(byte_size, external)) > IN_MEMORY_BYTES or is_too_large(tensors)
         for tensor in filter(is_external, protos.tensors(copy)):
             if not (needs_files and is_bulky(tensor)):
                 storage.load(tensor)

@@ -91,7 +91,7 @@ class Builder:
         return self.node(op, data, self.indices("axes", axes))
 
     def adopt(self, name: str, constant: Tensor) -> None:
-        """A subgraph's stored tensor, under a fresh name."""
+        """A stored tensor from elsewhere, such as a subgraph, under a fresh name."""
         self._tensors[name] = Tensor(name, constant.fact)
         self._tensors[name].stored = constant.stored
 

@@ -8,6 +8,7 @@ from math import inf
 import numpy as np
 from onnx import TensorProto
 
+from dbb_onnx.algebra.size import guess
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
@@ -15,7 +16,7 @@ from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.tune.runs import depthwise
 
-TAKEN_IN = ("LeakyRelu", "Clip", "Max", "Min")
+TAKEN_IN = ("LeakyRelu", "PRelu", "Clip", "Max", "Min")
 BLOCKED = (*TAKEN_IN, "Add", "Sum", "Relu", "Sigmoid", "Tanh", "MaxPool", "AveragePool", "Concat")
 
 
@@ -31,27 +32,51 @@ def _from_convs(graph: Graph) -> set[Tensor]:
     return found
 
 
+def needs_a_conv(node: Node) -> bool:
+    """Whether `with_a_conv` can write it."""
+    if node.op not in TAKEN_IN:
+        return False
+    _, *constants = _data_first(node)
+    if node.op == "PRelu":
+        slope = node.inputs[1].fact
+        return bool(slope.constant) and slope.elements == (1, 1, 1, *slope.dims)[-3]  # one for each channel
+    has_one_bound = node.op not in ("Max", "Min") or len(constants) == 1
+    return has_one_bound and all(each.scalar is not None for each in constants if each.name)
+
+
+def with_a_conv(build: Builder, node: Node, image: str, has_one: bool = False) -> str:
+    """An activation on this image, which `has_one` if a Conv makes it for that node alone."""
+    data, *constants = _data_first(node)
+    if node.op == "PRelu":  # no Conv takes it in, but it is x + (1 - slope) * Relu(-x)
+        channels, slope = guess(data.fact.dims[1]), constants[0].value().astype(np.float64)
+        gains = build.weight("gains", np.broadcast_to(1 - slope.reshape(-1, 1, 1, 1), (channels, 1, 1, 1)))
+        below = build.node("Relu", depthwise(build, image, [[-1]]))
+        return build.node("Add", build.node("Conv", below, gains, group=channels), image)
+    name = image if has_one else depthwise(build, image)
+    if node.op not in ("Max", "Min"):
+        return build.repeat([node], data, name)
+    limits = {"min": -inf, "max": inf} | {"min" if node.op == "Max" else "max": constants[0].value().item()}
+    if build.opset < 11:
+        return build.node("Clip", name, **limits)
+    return build.node(
+        "Clip", name, *(build.constant(role, np.array(each, np.float32)) for role, each in limits.items())
+    )
+
+
+def _data_first(node: Node) -> list[Tensor]:
+    return sorted(node.operands, key=lambda tensor: not tensor.is_data)
+
+
 def _activation(node: Node, graph: Graph) -> Rewrite | None:
-    data, *bounds = sorted(node.operands, key=lambda tensor: not tensor.is_data)
-    result = node.outputs[0]
-    if not graph.memo(_from_convs) >= {data, result} or any(each.name and each.scalar is None for each in bounds):
+    data, result = _data_first(node)[0], node.outputs[0]
+    if not (graph.memo(_from_convs) >= {data, result} and needs_a_conv(node)):
         return None
-    follows_conv = data.producer and data.producer.op == "Conv" and data.only_reader
-    is_bound = node.op in ("Max", "Min")
-    if not any(reader.op in ("Conv", *BLOCKED) for reader in result.readers) or (
-        len(bounds) != 1 if is_bound else follows_conv
-    ):
+    follows_conv = bool(data.producer and data.producer.op == "Conv" and data.only_reader)
+    is_taken_in = follows_conv and node.op in ("LeakyRelu", "Clip")
+    if is_taken_in or not any(reader.op in ("Conv", *BLOCKED) for reader in result.readers):
         return None
     build = Builder(graph, result, [node])
-    name = data.name if follows_conv else depthwise(build, data.name)
-    if not is_bound:
-        return build.finish(build.repeat([node], data, name), channel_axis=None)
-    limits = {"min": -inf, "max": inf} | {"min" if node.op == "Max" else "max": bounds[0].value().item()}
-    if build.opset < 11:
-        build.node("Clip", name, **limits)
-    else:
-        build.node("Clip", name, *(build.constant(role, np.array(each, np.float32)) for role, each in limits.items()))
-    return build.finish(channel_axis=None)
+    return build.finish(with_a_conv(build, node, data.name, follows_conv), channel_axis=None)
 
 
 def _skip(node: Node, graph: Graph) -> Rewrite | None:
@@ -65,5 +90,8 @@ def _skip(node: Node, graph: Graph) -> Rewrite | None:
 
 
 ACTIVATIONS = Pass(
-    "activations inside Convs", "", rewriters=dict.fromkeys(TAKEN_IN, _activation) | {"Add": _skip}, is_timed=True
+    "activations inside Convs",
+    "",
+    rewriters=dict.fromkeys(TAKEN_IN, _activation) | {"Add": _skip},
+    is_timed=True,
 )

@@ -28,14 +28,18 @@ SAMPLE_WORK = 5e8  # multiply-adds of a site's sample, for each second that ther
 log = logging.getLogger("dbb_onnx")
 
 
-def fitted(alternative: Local, graph: Graph, target: timing.Target, seconds: float) -> Pass | None:
-    """Sites that are alike are timed once, those with the most work first and longest."""
+def fitted(alternative: Local, graph: Graph, target: timing.Target, seconds: float, least_saving: float) -> Pass | None:
+    """Sites that are alike are timed once, those with the most work first and longest.
+
+    None if the winners promise to save less than that share of the model's time.
+    """
     deadline, alike = perf_counter() + seconds, defaultdict(list)
     for site in alternative.sites(graph):
         alike[samples.signature(site)].append(site)
     total = max(1, sum(map(multiply_adds, graph.nodes)))
     shares = {key: min(1, sum(map(samples.work, sites)) / total) for key, sites in alike.items()}
     winners: dict[Hashable, Any] = {}
+    saving = 0.0
     for key in sorted(alike, key=lambda key: -shares[key]):
         if shares[key] < LEAST_SHARE or perf_counter() > deadline:
             break
@@ -55,9 +59,10 @@ def fitted(alternative: Local, graph: Graph, target: timing.Target, seconds: flo
         log.debug("Tuning: %s gives %.2fx alone, in %.0f%% of the work", variant, speedup, 100 * shares[key])
         if speedup >= LEAST_GAIN:
             winners[key] = variant
+            saving += shares[key] * (1 - 1 / speedup)
     convs = sum(node.op == "Conv" for key in winners for site in alike[key] for node in site)
     chosen = alternative.as_pass(lambda site: winners.get(samples.signature(site)))
-    return replace(chosen, name=f"{alternative.name} for {many(convs, 'Conv')}") if winners else None
+    return replace(chosen, name=f"{alternative.name} for {many(convs, 'Conv')}") if saving > least_saving else None
 
 
 def _written(sample: samples.Sample, alternative: Local, variant: Any, graph: Graph) -> ModelProto:

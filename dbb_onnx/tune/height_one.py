@@ -7,7 +7,7 @@ from onnx import TensorProto
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.tune.alternative import Site, by_site
-from dbb_onnx.tune.runs import RunWriter, runs
+from dbb_onnx.tune.runs import RunWriter, is_pointwise, runs
 
 
 def _is_conv_1d(node: Node) -> bool:
@@ -20,7 +20,7 @@ def _is_conv_1d(node: Node) -> bool:
 
 
 def _sites(graph: Graph) -> Iterable[Site]:
-    return runs(graph, _is_conv_1d, lambda node: len(node.outputs[0].fact.dims) == 3)
+    return runs(graph, _is_conv_1d, lambda node: is_pointwise(node) and len(node.outputs[0].fact.dims) == 3)
 
 
 class _Writer(RunWriter[str]):

@@ -22,7 +22,7 @@ def runs(graph: Graph, is_core: Callable[[Node], bool], can_follow: Callable[[No
     sets, members = Sets(), dict[Node, None]()
     for node in graph.nodes:
         inner = [tensor for tensor in node.inputs if tensor.producer in members]
-        if is_core(node) or (inner and _is_pointwise(node) and can_follow(node)):
+        if is_core(node) or (inner and can_follow(node)):
             members[node] = None
             sets.join(node.outputs[0], inner)
     found = defaultdict(list)
@@ -31,7 +31,7 @@ def runs(graph: Graph, is_core: Callable[[Node], bool], can_follow: Callable[[No
     return found.values()
 
 
-def _is_pointwise(node: Node) -> bool:
+def is_pointwise(node: Node) -> bool:
     tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor.name]
     return node.op in POINTWISE - {"Cast"} and not node.obstacle and all(t.fact.shape is not None for t in tensors)
 

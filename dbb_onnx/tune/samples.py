@@ -47,6 +47,7 @@ def sample(graph: Graph, site: Site, most_work: float) -> Sample:
     for count, (node, so_far) in enumerate(zip(convs, weights, strict=False)):
         if count == MOST_CONVS or so_far > MOST_WEIGHTS:
             site = site[: site.index(node)]
+            site = [each for each in site if each.op != "Concat" or set(each.outputs[0].readers) & set(site)]
             break
     batch, _, height, _ = map(guess, site[0].inputs[0].fact.dims)
     share = most_work / work(site)

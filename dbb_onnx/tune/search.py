@@ -25,16 +25,18 @@ from dbb_onnx.tune.fitting import fitted
 from dbb_onnx.tune.groups import widen_groups
 from dbb_onnx.tune.height_one import HEIGHT_ONE
 from dbb_onnx.tune.neighbours import NEIGHBOURS
+from dbb_onnx.tune.one_pixel import ONE_PIXEL
 from dbb_onnx.tune.softmax import SOFTMAX
 from dbb_onnx.tune.winograd import WINOGRAD
 
 # Those that gain most where they apply come first, and each before any that it makes work for.
 ALTERNATIVES: Sequence[Pass | Local] = (
     HEIGHT_ONE,
-    WINOGRAD,
     NEIGHBOURS,
+    WINOGRAD,
     *(for_block(block) for for_block in (widen_groups, pad_channels) for block in (16, 8)),  # AVX-512 and AVX2
     SOFTMAX,
+    ONE_PIXEL,
     ACTIVATIONS,
 )
 LEAST_GAIN = 1.03  # of everything together
@@ -52,6 +54,7 @@ class Search:
         self.job, self.default, self.tuning = job, default, tuning
         is_quick = default.report.after.multiply_adds < QUICK_WORK * seconds  # or a race may have just one turn
         self.target = timing.Target(tuning.provider, tuning.threads, job.shapes, job.feed, plans_memory=is_quick)
+        self._least_saving = 0 if is_quick else timing.NOISE / 2  # less would not show in a race
         self.seconds, self.deadline = seconds, perf_counter() + seconds
         self.best, self.winners = default, list[Pass]()
         self._view: Graph | None = None  # of the best model, kept until an alternative that loses has edited it
@@ -73,7 +76,7 @@ class Search:
                 break
             if not isinstance(alternative, Local):
                 self._try(alternative)
-            elif chosen := fitted(alternative, self._best_view(), self.target, spare * SITE_SHARE):
+            elif chosen := fitted(alternative, self._best_view(), self.target, spare * SITE_SHARE, self._least_saving):
                 self._try(chosen)
 
         self.tuning.speedup = prod(choice.speedup for choice in self.tuning.choices)
@@ -86,7 +89,7 @@ class Search:
 
     def _try(self, alternative: Pass) -> None:
         """Move on to the model with this alternative, if it beats the best so far."""
-        graph = self._best_view()
+        graph, start = self._best_view(), perf_counter()
         if not (candidate := rewritten(self.best, alternative, lambda: graph, self.tuning.notes)):
             return
         log.info("Tuning: %s", alternative.name)
@@ -96,6 +99,7 @@ class Search:
         except RunError as error:
             self.tuning.notes.append(f"'{alternative.name}' does not run here: {error}")
             return
+        self._trial_seconds = max(self._trial_seconds, perf_counter() - start + 2 * self.target.first_run_seconds)
         speedup = self._speedup(self._best_runner, runner)
         log.debug("Tuning: %s gives %.2fx", alternative.name, speedup)
         if speedup >= LEAST_STEP:

@@ -1,4 +1,4 @@
-"""3x3 Convs as Winograd's algorithm. The transforms are sums of phases, and each product is a smaller Conv."""
+"""Convs as Winograd's algorithm. The transforms are sums of phases, and each product is a smaller Conv."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,40 +7,64 @@ from onnx import TensorProto
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess, is_static
-from dbb_onnx.algebra.window import Axis
+from dbb_onnx.algebra.window import POINT, Axis, Window
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph.windows import read_window
 from dbb_onnx.linear.filters import filter_form
+from dbb_onnx.tune.activations import needs_a_conv, with_a_conv
 from dbb_onnx.tune.alternative import Local, Site
 from dbb_onnx.tune.phases import COLUMNS, ROWS, SAME, Grid, Phases, Taps, Tile
-from dbb_onnx.tune.runs import RunWriter, runs
-from dbb_onnx.tune.winograd_math import transforms
+from dbb_onnx.tune.runs import RunWriter, is_pointwise, runs
+from dbb_onnx.tune.winograd_math import Transforms, transforms
 
 NARROWEST = 24  # channels; below that the transforms cost more than they save
 LOWEST = 4  # rows or columns, so that no phase is empty
+USUAL = (Axis.padded(1, 1, 3),) * 2
 
 
 def _sites(graph: Graph) -> Iterable[Site]:
-    found = runs(graph, _is_winograd_conv, _can_follow)
+    """Convs that keep the size form runs. Any other is a site by itself."""
+    found = runs(graph, _is_usual_conv, _can_follow)
     # Before opset 10, a Slice cannot end at a symbolic size.
-    return [run for run in found if graph.context.opset >= 10 or is_static(run[0].outputs[0].fact.dims[2:])]
+    sites = [run for run in found if graph.context.opset >= 10 or is_static(run[0].outputs[0].fact.dims[2:])]
+    others = (node for node in graph.nodes if _window(node) not in (None, USUAL))
+    return sites + [[node] for node in others if is_static(node.inputs[0].fact.dims[2:])]
 
 
-def _is_winograd_conv(node: Node) -> bool:
+def _window(node: Node) -> Window | None:
+    """Of a Conv whose rows can be transformed, and that has enough work for it."""
     form = filter_form(node) if node.op == "Conv" and node.outputs[0].fact.dtype == TensorProto.FLOAT else None
-    if form is None:
-        return False
-    _, wiring, window, _ = form.terms[0].filter
-    is_wide = wiring.groups == 1 and min(wiring.fan_in, wiring.fan_out) >= NARROWEST
-    return is_wide and window == (Axis.padded(1, 1, 3),) * 2 and min(map(guess, form.lengths)) >= LOWEST
+    if form is None or len(form.lengths) != 2 or min(map(guess, form.lengths)) < LOWEST:
+        return None
+    _, wiring, (down, across), _ = form.terms[0].filter
+    is_wide = wiring.groups == 1 and min(wiring.fan_in * across.taps / 3, wiring.fan_out) >= NARROWEST
+    is_plain = down.mode == across.mode == "forward" and down.stride == down.dilation == 1
+    return (down, across) if is_wide and is_plain and down.taps in (3, 5) else None
+
+
+def _is_usual_conv(node: Node) -> bool:
+    return _window(node) == USUAL
 
 
 def _can_follow(node: Node) -> bool:
+    if not is_pointwise(node):
+        return _is_only_for_convs(node)
     shape = node.outputs[0].fact.dims
     is_image = len(shape) == 4 and isinstance(shape[1], int) and node.outputs[0].fact.dtype == TensorProto.FLOAT
     whole = (tensor.fact for tensor in node.inputs if not _is_flat(tensor))
     return is_image and all(fact.dims[1:] == shape[1:] and fact.dtype == TensorProto.FLOAT for fact in whole)
+
+
+def _is_only_for_convs(concat: Node) -> bool:
+    """Then it is never computed. Each Conv sums over its parts, whose transforms serve every such Concat."""
+    if concat.op != "Concat" or concat.obstacle or (result := concat.outputs[0]).protected:
+        return False
+    if not (result.readers and all(map(_is_usual_conv, result.readers)) and concat.attributes["axis"] in (1, -3)):
+        return False
+    shapes = [part.fact.shape or (0, 0) for part in concat.inputs]
+    return all(isinstance(s[1], int) and s[1] >= NARROWEST and s[2:] == result.fact.dims[2:] for s in shapes)
 
 
 def _is_flat(tensor: Tensor) -> bool:
@@ -51,8 +75,9 @@ def _is_flat(tensor: Tensor) -> bool:
 def _tiles(run: Site) -> list[Tile]:
     """Larger tiles save more products, and cost more in sums and in weights."""
     _, channels, height, width = run[0].outputs[0].fact.dims
-    tiles = [Tile(4), Tile(2)] if guess(height) >= 8 else [Tile(2)]
-    if guess(channels) >= 128 and is_static([height, width]):
+    window = read_window(run[0])
+    tiles = [Tile(4), Tile(2)] if guess(height) >= 8 and window[0].taps == 3 else [Tile(2)]
+    if window == USUAL and guess(channels) >= 128 and is_static([height, width]):
         tiles += [Tile(4, 2) if guess(height) >= 20 else Tile(2, 2)]
     return tiles
 
@@ -60,7 +85,14 @@ def _tiles(run: Site) -> list[Tile]:
 class _Writer(RunWriter[Grid]):
     def __init__(self, build: Builder, tile: Tile) -> None:
         super().__init__(build)
-        self.tile, self.phases = tile, Phases(build, build.replaced[0].inputs[0], tile)
+        first = build.replaced[0]
+        self.window = dict(zip((ROWS, COLUMNS), read_window(first), strict=True))  # which a site's Convs share
+        self.tile, self.phases = (
+            tile,
+            Phases(build, first.inputs[0] if _is_usual_conv(first) else first.outputs[0], tile),
+        )
+        self._tiles: dict[Tensor, Grid] = {}
+        self._parts: dict[Tensor, list[Tensor]] = {}  # of each Concat
 
     def enter(self, tensor: Tensor) -> Grid:
         return self.phases.split(tensor.name)
@@ -69,46 +101,64 @@ class _Writer(RunWriter[Grid]):
         return self.phases.join(held)
 
     def pointwise(self, node: Node) -> Grid:
+        if node.op == "Concat":
+            self._parts[node.outputs[0]] = node.inputs
+            return []
         held = {tensor.name: self[tensor] for tensor in node.inputs if not _is_flat(tensor)}
 
         def on_phase(row: int, column: int) -> str:
             names = {name: grid[row][column] for name, grid in held.items()}
+            if needs_a_conv(node):
+                return with_a_conv(self.build, node, next(iter(names.values())))
             return self.build.repeat([node], node.inputs[0], node.inputs[0].name, names)
 
         return [[on_phase(row, column) for column in range(self.tile.columns)] for row in range(self.tile.rows)]
 
     def conv(self, node: Node) -> Grid:
-        build, data = self.build, node.inputs[0]
-        if data in self and not self.phases.have_spare_row:  # which is not zero, as padding must be
-            columns = [self._from_phases(column, ROWS) for column in _transposed(self[data])]
-            tiles = [self._from_phases(row, COLUMNS) for row in _transposed(columns)]
-        else:
-            tiles = [self._from_whole(row, COLUMNS) for row in self._from_whole(self.whole(data), ROWS)]
-        weights = self._transformed(node.inputs[1].value())
-        margin, at_one = weights.shape[-1] // 2, (1, min(1, self.tile.columns - 1))
+        build, parts = self.build, self._parts.get(node.inputs[0], node.inputs[:1])
+        tiles, weights = list(map(self._tiles_of, parts)), self._transformed(node.inputs[1].value())
+        ends = np.cumsum([guess(part.fact.dims[1]) for part in parts])
+        across, at_one = self.window[COLUMNS] if self.tile.columns == 1 else POINT, (1, min(1, self.tile.columns - 1))
+        left, right = across.pads
+        window = {"pads": [0, left, 0, right], "strides": [1, across.stride], "dilations": [1, across.dilation]}
 
         def product(row: int, column: int) -> str:
             # The product at the point 1 reaches every output once, so it takes the bias.
             bias = [given.name] if (row, column) == at_one and (given := node.operand(2)) else []
-            weight = build.weight("weight", weights[row, column])
-            return build.node("Conv", tiles[row][column], weight, *bias, pads=[0, margin, 0, margin])
+            total = ""
+            for grid, weight in zip(tiles, np.split(weights[row, column], ends[:-1], axis=1), strict=True):
+                operands = grid[row][column], build.weight("weight", weight), *([] if total else bias)
+                name = build.node("Conv", *operands, **window)
+                total = build.node("Add", name, total) if total else name
+            return total
 
-        products = [[product(row, column) for column in range(len(tiles[0]))] for row in range(len(tiles))]
+        products = [[product(row, column) for column in range(weights.shape[1])] for row in range(len(weights))]
         rows = [self._to_phases(row, COLUMNS) for row in products]
         return _transposed([self._to_phases(column, ROWS) for column in _transposed(rows)])
 
+    def _tiles_of(self, data: Tensor) -> Grid:
+        """`B x`: a Conv's input for the product at each row and column."""
+        if data in self._tiles:
+            return self._tiles[data]
+        if data in self and not self.phases.have_spare_row:  # which is not zero, as padding must be
+            columns = [self._from_phases(column, ROWS) for column in _transposed(self[data])]
+            self._tiles[data] = [self._from_phases(row, COLUMNS) for row in _transposed(columns)]
+        else:
+            self._tiles[data] = [self._from_whole(row, COLUMNS) for row in self._from_whole(self.whole(data), ROWS)]
+        return self._tiles[data]
+
     def _transformed(self, weight: Array) -> Array:
         """`G w`: a Conv's weight for the product at each row and column."""
-        rows = np.tensordot(transforms(self.tile.rows).weight, weight, (1, 2))[..., None, :]
+        rows = np.tensordot(self._transforms(ROWS).weight, weight, (1, 2))[..., None, :]
         if self.tile.columns == 1:
             return rows[:, None]
-        return np.tensordot(transforms(self.tile.columns).weight, rows, (1, -1)).swapaxes(0, 1)[..., None]
+        return np.tensordot(self._transforms(COLUMNS).weight, rows, (1, -1)).swapaxes(0, 1)[..., None]
 
     def _from_whole(self, data: str, axis: int) -> list[str]:
         """`B x`, each row of B by one strided Conv. Only the last phase needs the last product."""
         if (step := self.phases.steps[axis]) == 1:
             return [data]
-        *others, last = map(_taps, transforms(step).data)
+        *others, last = self._data_taps(axis)
         results = [self.phases.filter(data, axis, taps, 0, step) for taps in others]
         return [*results, self.phases.filter(data, axis, last, step - 1, step)]
 
@@ -121,7 +171,7 @@ class _Writer(RunWriter[Grid]):
             own = [{at // step: gain for at, gain in taps.items() if at % step == index} for index in range(step)]
             return self.phases.sum(zip(phases, own, strict=True), axis, phase)
 
-        first, *middle, last = map(_taps, transforms(step).data)
+        first, *middle, last = self._data_taps(axis)
         results = [combined(first)]
         for taps in middle[::2]:
             gain = taps[step - 2]
@@ -140,16 +190,19 @@ class _Writer(RunWriter[Grid]):
             sums.append(self.build.node("Add", positive, negative))
             differences.append(self.phases.sum([(sums[-1], SAME), (negative, {0: -2})], axis))
         results = []
-        for phase, row in enumerate(transforms(len(middle)).result):
+        for phase, row in enumerate(self._transforms(axis).result):
             halves = zip(differences if phase % 2 else sums, row[1:-1:2], strict=True)
             terms = [(name, {0: gain}) for name, gain in (*halves, (first, row[0]), (last, row[-1])) if gain]
             results.append(self.phases.sum(terms, axis, phase))
         return results
 
+    def _transforms(self, axis: int) -> Transforms:
+        return transforms(self.phases.steps[axis], self.window[axis].taps)
 
-def _taps(row: Array) -> Taps:
-    """A tile's input starts one pixel before it."""
-    return {at - 1: gain for at, gain in enumerate(row.tolist()) if gain}
+    def _data_taps(self, axis: int) -> list[Taps]:
+        """The rows of B, counted from a tile's first output."""
+        rows = self._transforms(axis).data.tolist()
+        return [{at: gain for at, gain in enumerate(row, self.window[axis].start) if gain} for row in rows]
 
 
 def _transposed(grid: Grid) -> Grid:
