@@ -13,6 +13,12 @@ def numbers(model):
     return sorted(array.ravel().tolist() for array in weights(model).values())
 
 
+def outline(model):
+    """The operators, and the size of each Conv's weight."""
+    sizes = {name: array.size for name, array in weights(model).items()}
+    return [(node.op_type, node.op_type == "Conv" and sizes.get(node.input[1])) for node in model.graph.node]
+
+
 def test_every_page_is_a_pass():
     assert {path.stem for path in (ROOT / "passes").glob("*.md")} == {"README", *NAMES}
 
@@ -29,4 +35,4 @@ def test_page(name):
     if name == "annotate-shapes":
         assert list(result.graph.value_info) == list(after.graph.value_info) != list(without.graph.value_info)
     else:
-        assert [node.op_type for node in without.graph.node] != [node.op_type for node in after.graph.node]
+        assert outline(without) != outline(after)

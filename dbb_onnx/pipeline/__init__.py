@@ -27,6 +27,7 @@ _ORDER = (
     "channel_order:PASS",
     "space_to_depth:PASS",
     "prune_channels:PASS",
+    "zero_weights:PASS",
     "through_concat:PASS",
     "siblings:PASS",
     "carry_affine:PASS",

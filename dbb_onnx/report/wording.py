@@ -49,6 +49,7 @@ DEEDS = {
     "through-concat": "Concat simplified",
     "transpose": "folded across a Transpose",
     "upsample-last": "upsampling moved after its 1x1 Conv",
+    "zero-weights": "channels without weight dropped",
 }
 
 
