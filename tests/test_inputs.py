@@ -163,3 +163,29 @@ def test_a_bare_array_is_for_the_only_input(tmp_path):
     two = parse("g (float[2] a, float[2] b) => (float[2] y) { y = Add(a, b) }")
     with pytest.raises(InputError, match="2 inputs"):
         verify(two, two, inputs=tmp_path / "x.npy")
+
+
+def test_a_model_that_unit_noise_blows_up_is_compared_on_quieter_noise_at_several_sizes():
+    text = """g (float[1,L] x) => (float[1,U] y) <float gain = {25}, int64[1] zero = {0}, int64[1] one = {1}, int64[1] end = {99}> {
+      steep = Mul(x, gain)
+      huge = Exp(steep)
+      y = Slice(huge, zero, end, one)
+    }"""
+    same, shorter = pair(text, "{99}", "{40}")
+    assert verify(same, same).ok
+    assert verify(same, shorter).mismatches
+    assert verify(*pair(text, "{25}", "{25.1}")).mismatches
+
+
+def test_an_output_beside_one_that_blows_up_is_still_compared_on_unit_noise():
+    text = """g (float[1,64] x) => (float[1,64] y, float[1,64] z) <float gain = {25}, float top = {1.5}> {
+      steep = Mul(x, gain)
+      y = Exp(steep)
+      z = Min(x, top)
+    }"""
+    assert verify(*pair(text, "{1.5}", "{1.4}")).mismatches
+
+
+def test_an_unchanged_model_that_unit_noise_says_nothing_about_gets_other_ranges():
+    model = parse("g (float[1,8] x) => (float[1,8] y) <float c = {20}> { a = Sub(x, c) y = Sqrt(a) }")
+    assert optimize(model, strict=True).report.verification.ok

@@ -256,10 +256,17 @@ def test_a_terminal_gets_progress_and_colour_and_a_pipe_neither(tmp_path):
     assert "\x1b[33m" in shown
     assert "[bold]\\x1b[2J" in shown
     assert "\x1b[33m" not in on_a_terminal("inspect", path, NO_COLOR="1")
+    assert "\x1b" not in on_a_terminal("inspect", path, TERM="dumb")
     assert on_a_terminal("optimize", path, tmp_path / "out.onnx", "-q") == ""
     piped = command("inspect", path).output
     assert "\x1b" not in piped
     assert "Starting" not in piped
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
+def test_the_command_works_without_a_standard_error(tmp_path):
+    arguments = [sys.executable, "-m", "dbb_onnx", "optimize", SAMPLE, tmp_path / "out.onnx", "--no-verify"]
+    assert "Wrote" in subprocess.check_output(["sh", "-c", '"$@" 2>&-', "sh", *arguments], text=True)
 
 
 def test_passes_that_do_the_same_are_counted_together():

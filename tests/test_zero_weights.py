@@ -14,13 +14,13 @@ DROPPED = {
     "another axis is scaled": "a = MatMul(x, w_a) t = Max(a, w_column)",
     "spectrum": """a = Conv<pads=[1,1]>(x, w_conv, w_bias) u = Unsqueeze(a, one) p = Mul(u, u)
       v = Transpose<perm=[0,1,3,2]>(p) t = Squeeze(v, one)""",
-    "one weight twice": "a = MatMul(x, w_a) r = Relu(a) b = MatMul(r, w_a) t = Tanh(b)",
 }
 KEPT = {
     "an input": "t = Tanh(x)",
     "a skip": "a = MatMul(x, w_a) r = Relu(a) t = Max(r, x)",
     "read by a layer too": "a = MatMul(x, w_a) r = Relu(a) b = MatMul(r, w_b) t = Mul(r, b)",
     "read on two axes": "a = MatMul(x, w_a) r = Transpose<perm=[0,2,1]>(a) t = Mul(r, a)",
+    "a shared weight": "a = MatMul(x, w_a) r = Relu(a) b = MatMul(r, w_a) t = Tanh(b)",
     "channels mix": "a = MatMul(x, w_a) t = Softmax(a)",
     "pixels": "a = Conv<pads=[1,1]>(x, w_conv) t = Relu(a)",
     "groups": "a = Conv<group=2>(x, w_grouped) r = Relu(a) t = Transpose<perm=[0,2,1]>(r)",
@@ -74,3 +74,11 @@ def test_each_kind_of_layer(inputs, first, last, axis):
     body = f"a = {first}(x, w_a, w_bias) t = Relu(a) y = {last}(t, w_last)"
     result = optimized(masked(parse(f"g ({inputs}, float[9] w_bias) => ({output} y) {{ {body} }}"), [0, 4, 5], axis))
     assert all(6 in weight.shape for weight in weights(result).values())
+
+
+@pytest.mark.parametrize("last", ["Gemm(t, w_last, w_last)", "Gemm(t, w_last)"])
+def test_a_weight_that_is_also_a_bias_stays_whole(last):
+    first = "Gemm(x, w_a, w_a)" if last.count("w_last") == 1 else "Gemm(x, w_a)"
+    text = "g (float[5,5] x, float[5,5] w_a, float[5,5] w_last) => (float[5,5] y)"
+    result = optimized(masked(parse(f"{text} {{ a = {first} t = Tanh(a) y = {last} }}"), [0, 1]))
+    assert {weight.shape for weight in weights(result).values()} == {(5, 5)}

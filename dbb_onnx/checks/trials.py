@@ -25,20 +25,26 @@ class Sample(NamedTuple):
     trial: Trial
     feed: Feed
     expected: Values
+    is_blown_up: bool = False
 
 
 class Trials:
     def __init__(self, feeds: Feeds, original: Runner, values_matter: bool = True) -> None:
-        """Unless `values_matter`, there is one trial for each size and setting."""
-        self.feeds, self.original, self.bench, self._values_matter = feeds, original, original.bench, values_matter
-        self.samples = [self._usual()]
+        """Unless `values_matter`, there is one trial for each size and setting, if it gives numbers to compare."""
+        self.feeds, self.original, self.bench = feeds, original, original.bench
+        self.samples = [usual := self._usual()]
         self.seconds = original.last_seconds
-        self._usual_peak = _peak(self.samples[0].expected)
+        self._usual_peak = peak = _peak(usual.expected)
+        is_telling = peak < inf and all(array.size for array in arrays_in([*usual.expected.values()]))
+        self._values_matter = values_matter or not is_telling
+        self._base = usual  # that the others vary
         if feeds.facts:
-            if self._usual_peak > BLOW_UP and self._try([self.samples[0].trial._replace(values=Range.QUIET)]):
-                self._usual_peak = min(self._usual_peak, _peak(self.samples[-1].expected))
+            if peak > BLOW_UP and self._try([usual.trial._replace(values=Range.QUIET)]):
+                self._usual_peak = min(peak, _peak(self.samples[-1].expected))
+                if BLOW_UP * max(self._usual_peak, 1) < peak < inf:  # it was made for smaller numbers
+                    self.samples[0], self._base = usual._replace(is_blown_up=True), self.samples[-1]
             self._vary()
-            if values_matter:
+            if self._values_matter:
                 self._repeat()
 
     def _usual(self) -> Sample:
@@ -65,15 +71,17 @@ class Trials:
 
     def _vary(self) -> None:
         """Lengths and batch vary apart, so that a model that insists on one is still tried on the other."""
-        usual, sizes = self.samples[0].trial, self.feeds.sizes
+        usual, sizes = self._base.trial, self.feeds.sizes
         others = [each for each in once(sizes.others(usual.sizes)) if each != usual.sizes][:MOST_RETRIES]
-        resized = self._add(usual._replace(values=Range.PIXELS), others, "other sizes")
+        is_quiet = usual.values is Range.QUIET
+        resized = self._add(usual if is_quiet else usual._replace(values=Range.PIXELS), others, "other sizes")
         smallest = min(usual.sizes, resized, key=lambda each: sum(each.values()))
         batched = [each for each in [sizes.batched(smallest)] if each != smallest]
         self._add(Trial(smallest, Range.IMPLIED, usual.setting), batched, "a larger batch")
         for setting in range(usual.setting + 1, len(self.feeds.settings)):
             self._try(
-                Trial(each, setting=setting) for each in islice(once([usual.sizes, *sizes.search()]), MOST_RETRIES)
+                Trial(each, usual.values, setting)
+                for each in islice(once([usual.sizes, *sizes.search()]), MOST_RETRIES)
             )
 
     def _repeat(self) -> None:
@@ -91,7 +99,9 @@ class Trials:
         if self._try(trial._replace(sizes=sizes) for sizes in wanted):
             return self.samples[-1].trial.sizes
         values_work = (self._values_matter or bool(wanted)) and self._try([trial])
-        if not values_work and self._try(trial._replace(sizes=sizes, values=Range.UNIT) for sizes in wanted):
+        if not values_work and self._try(
+            trial._replace(sizes=sizes, values=self._base.trial.values) for sizes in wanted
+        ):
             return self.samples[-1].trial.sizes
         if wanted and self._has_time():
             self.bench.note(f"the original did not run at {what}")

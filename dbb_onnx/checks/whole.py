@@ -100,9 +100,12 @@ class _Comparer:
         verdicts = [self._judge(sample.expected, outcome) for sample, outcome in pairs]
         doubted = [at for at, each in enumerate(verdicts) if _differs(each) and isinstance(pairs[at][1], dict)]
         for at in reversed(doubted):  # later samples are mostly smaller
-            if not (second_look := self._second_look(pairs[at][0])):
+            if self._amplifies and pairs[at][0].is_blown_up:  # it was bound to differ, and quieter noise stands in
+                del verdicts[at]
+            elif second_look := self._second_look(pairs[at][0]):
+                verdicts[at] = second_look
+            else:
                 break
-            verdicts[at] = second_look
         for name in samples[0].expected:
             verdict = worst([each[name] for each in verdicts])
             has_agreed = verdict.is_evidence and not verdict.problem

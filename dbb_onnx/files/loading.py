@@ -21,7 +21,10 @@ IN_MEMORY_BYTES = 1 << 24  # more go through a file, as weights in a model are c
 
 
 class Loader(ExitStack):
-    """It keeps its copies of external weights until it is closed, as a model and its rewrites share most of them."""
+    """It keeps its copies of external weights until it is closed, as a model and its rewrites share most of them.
+
+    Once closed, it cannot be used again.
+    """
 
     def __init__(self) -> None:
         super().__init__()

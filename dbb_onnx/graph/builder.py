@@ -54,13 +54,16 @@ class Builder:
         self._tensors.update((tensor.name, tensor) for tensor in node.outputs)
         return list(proto.output)
 
-    def repeat(self, nodes: Sequence[Node], old: Tensor, new: str, others: Mapping[str, str] | None = None) -> str:
-        """Existing nodes once more, reading `new` where they read `old`, and likewise for any `others`."""
-        names = {old.name: new, **(others or {})}
+    def again(self, node: Node, names: Mapping[str, str]) -> str:
+        """An existing node once more, with other names for some of its operands."""
+        inputs = [names.get(tensor.name, tensor.name) for tensor in node.operands]
+        return self.add(NodeProto(op_type=node.op, input=inputs, output=["result"], attribute=node.proto.attribute))[0]
+
+    def repeat(self, nodes: Sequence[Node], old: Tensor, new: str) -> str:
+        """Existing nodes once more, reading `new` where they read `old`."""
+        names = {old.name: new}
         for node in nodes:
-            inputs = [names.get(tensor.name, tensor.name) for tensor in node.operands]
-            proto = NodeProto(op_type=node.op, input=inputs, output=["result"], attribute=node.proto.attribute)
-            new = names[node.outputs[0].name] = self.add(proto)[0]
+            new = names[node.outputs[0].name] = self.again(node, names)
         return new
 
     def with_operands(self, node: Node, operands: Mapping[int, str]) -> Rewrite:

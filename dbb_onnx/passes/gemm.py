@@ -39,7 +39,7 @@ def as_gemm(node: Node, graph: Graph) -> Rewrite | None:
                 "Gemm", rows[first.name], each.inputs[1].name, bias.name
             )
         elif result.name not in rows:
-            rows[result.name] = build.repeat([each], first, rows.get(first.name, first.name), rows)
+            rows[result.name] = build.again(each, rows)
     results = {}
     for end in ends:
         result = after[end].outputs[0] if end in after else end

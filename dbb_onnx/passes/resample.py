@@ -88,7 +88,7 @@ def upsample_last(resize: Node, graph: Graph) -> Rewrite | None:
         raise Refusal("moving the 1x1 Conv before it could overflow float16")
     build = Builder(graph, conv.outputs[0], [resize, conv])
     small = build.repeat([conv], conv.inputs[0], resize.inputs[0].name)
-    build.repeat([resize], resize.inputs[0], small, with_channels(build, resize, form.channels))
+    build.again(resize, {resize.inputs[0].name: small} | with_channels(build, resize, form.channels))
     return build.finish()
 
 

@@ -18,7 +18,7 @@ from dbb_onnx.passes.transpose import permutation
 
 LAYERS = ("Conv", "Gemm", "MatMul")
 VECTOR = 16  # channels; a layer that stopped filling whole ones could get slower
-MOST_NODES = 32
+MOST_TENSORS = 48
 PEEK = 1 << 14  # bytes of a weight, which hold a zero if many of its channels do
 Axes: TypeAlias = dict[Tensor, int]  # where each tensor has the channels, counted from the end
 
@@ -43,13 +43,14 @@ def drop_unweighted(last: Node, graph: Graph) -> Rewrite | None:
             each.name: made.get(each.name) or build.constant("weight", each.value().take(kept, axis))
             for each, axis in operands.items()
         }
-        made[node.outputs[0].name] = build.repeat([node], node.inputs[0], node.inputs[0].name, names)
+        made[node.outputs[0].name] = build.again(node, names)
     return build.finish(channel_axis=None)
 
 
 def _dense(node: Node) -> _Layer | None:
     weight, attributes = node.inputs[1].fact, node.attributes
-    is_stored = all(each.fact.constant for each in node.operands[1:] if each.name)
+    constants = {each for each in node.operands[1:] if each.fact.constant or not each.name} - {node.inputs[0]}
+    is_stored = len(constants) == node.arity - 1  # each for one role
     if not is_stored or weight.dtype not in REALS or attributes.get("group", 1) > 1 or attributes.get("transA"):
         return None
     rank = len(weight.dims)
@@ -64,7 +65,7 @@ def _makers(last: Node, its_operands: Axes) -> dict[Node, Axes] | None:
     nodes: dict[Node, Axes] = {}
 
     def add(node: Node, operands: Axes) -> bool:
-        is_traced = all(each.fact.constant or trace(each, axis) for each, axis in operands.items())
+        is_traced = all(trace(each, axis) for each, axis in operands.items())
         nodes[node] = operands
         return is_traced
 
@@ -72,13 +73,17 @@ def _makers(last: Node, its_operands: Axes) -> dict[Node, Axes] | None:
         if tensor in axes:
             return axes[tensor] == axis
         axes[tensor], node = axis, tensor.producer
-        if not node or node.obstacle or node.in_call or tensor.protected or len(axes) > MOST_NODES:
+        if tensor.protected or len(axes) > MOST_TENSORS:
+            return False
+        if tensor.fact.constant:  # a part of one that is computed, or lies in an outer graph, would be stored beside it
+            return tensor.stored is not None
+        if not node or node.obstacle or node.in_call:
             return False
         return bool(operands := _with_channels(node, axis)) and add(node, operands)
 
-    # Any other use of a tensor needs all its channels.
+    # Any other use of a tensor or a weight needs all its channels.
     is_whole = add(last, its_operands) and all(each in nodes.get(by, ()) for each in axes for by in each.readers)
-    return nodes if is_whole and axes else None
+    return nodes if is_whole else None
 
 
 def _with_channels(node: Node, axis: int) -> Axes:
@@ -100,7 +105,9 @@ def _with_channels(node: Node, axis: int) -> Axes:
 
 
 def _not_broadcast(tensors: list[Tensor], axis: int) -> Axes:
-    return {tensor: axis for tensor in tensors if len(tensor.fact.dims) >= -axis and tensor.fact.dims[axis] != 1}
+    return {
+        tensor: axis for tensor in tensors if len(tensor.fact.dims) >= -axis and tensor.fact.dims[axis] not in (0, 1)
+    }
 
 
 def _starts_with_a_zero(weight: Tensor, graph: Graph) -> bool:

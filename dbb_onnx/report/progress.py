@@ -13,13 +13,13 @@ def progress(quiet: bool = False) -> Iterator[None]:
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             if record.levelno >= logging.WARNING:
-                say(record.getMessage(), fg="yellow", file=sys.stderr)  # the spinner puts its own stream there
+                say(record.getMessage(), fg="yellow", file=sys.stderr, err=True)  # the spinner swaps that stream
             elif show:
                 show(record.getMessage())
 
     log = logging.getLogger("dbb_onnx")
     handler, level = Handler(), log.level
-    with _spinner() if sys.stderr.isatty() and not quiet else nullcontext() as show:
+    with _spinner() if sys.stderr and sys.stderr.isatty() and not quiet else nullcontext() as show:
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         try:

@@ -19,9 +19,10 @@ def plain(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def say(text: str, **style: Any) -> None:
+def say(text: str, **options: Any) -> None:
     """The options are `click.secho`'s."""
-    click.secho(plain(text), color=False if os.environ.get("NO_COLOR") else None, **style)
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    click.secho(plain(text), color=False if is_plain else None, **options)
 
 
 def _say_all(lines: Sequence[Line], most: int | None = MOST_LINES) -> None:

@@ -120,7 +120,7 @@ def _pad(graph: Graph, block: int) -> Rewrite | None:
             name = build.node("GlobalAveragePool", names[data.name])
         else:
             names |= with_channels(build, node, len(order)) if node.op in RESIZES else _constants(build, node, order)
-            name = build.repeat([node], data, names[data.name], names)
+            name = build.again(node, names)
         if result in orders:
             padded[result.name] = name
         else:

@@ -42,8 +42,7 @@ class _Writer(RunWriter[str]):
         return self.build.node("Conv", self[data], self[weight], *(each.name for each in bias), **attributes)
 
     def pointwise(self, node: Node) -> str:
-        names = {tensor.name: self[tensor] for tensor in node.inputs}
-        return self.build.repeat([node], node.inputs[0], names[node.inputs[0].name], names)
+        return self.build.again(node, {tensor.name: self[tensor] for tensor in node.inputs})
 
     def leave(self, held: str) -> str:
         return self.build.with_axes("Squeeze", held, [2])

@@ -103,14 +103,14 @@ class _Writer(RunWriter[Grid]):
     def pointwise(self, node: Node) -> Grid:
         if node.op == "Concat":
             self._parts[node.outputs[0]] = node.inputs
-            return []
+            return []  # only Convs read it, and they go to its parts
         held = {tensor.name: self[tensor] for tensor in node.inputs if not _is_flat(tensor)}
 
         def on_phase(row: int, column: int) -> str:
             names = {name: grid[row][column] for name, grid in held.items()}
             if needs_a_conv(node):
                 return with_a_conv(self.build, node, next(iter(names.values())))
-            return self.build.repeat([node], node.inputs[0], node.inputs[0].name, names)
+            return self.build.again(node, names)
 
         return [[on_phase(row, column) for column in range(self.tile.columns)] for row in range(self.tile.rows)]
 
