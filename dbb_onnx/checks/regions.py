@@ -30,6 +30,7 @@ from dbb_onnx.report.record import Mismatch, Verification
 
 log = logging.getLogger("dbb_onnx")
 SESSION_ELEMENTS = 1 << 23  # regions share a session until they hold this many numbers
+SESSION_REGIONS = 64  # or are this many, since one that does not run has to be searched for
 LARGEST_TIDIED = 1 << 20  # elements; a larger region that changes no arithmetic is left to the whole-model check
 SIDE = 9  # about how long a symbolic axis is made
 # Random inputs could overflow in half precision, where the model's real ones do not.
@@ -160,7 +161,7 @@ class RegionCheck:
                 self._seen.add(signature)
             self._batch.append(region)
             self._elements += region.elements
-            if self._elements > SESSION_ELEMENTS:
+            if self._elements > SESSION_ELEMENTS or len(self._batch) == SESSION_REGIONS:
                 self._flush()
 
     def finish(self) -> list[tuple[str, str]]:
