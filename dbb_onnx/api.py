@@ -201,12 +201,12 @@ def bench(
     """Time models side by side, with onnxruntime's default optimizations. `threads=0` is its default too."""
     names = [f"model {index}" if isinstance(model, ModelProto) else str(model) for index, model in enumerate(models, 1)]
     runners = []
-    for name, model in zip(names, models, strict=True):
-        try:
-            with Target(provider, threads, input_shapes or {}) as target:
+    with Target(provider, threads, input_shapes or {}) as target:
+        for name, model in zip(names, models, strict=True):
+            try:
                 runners.append(target.runner(*open_model(model, in_place=False)))
-        except (RunError, Refusal) as error:
-            raise InputError(f"'{name}' does not run: {error}; --input-shape may help.") from error
+            except (RunError, Refusal) as error:
+                raise InputError(f"'{name}' does not run: {error}; --input-shape may help.") from error
     log.info("Timing")
     return latencies(names, race(runners, seconds))
 

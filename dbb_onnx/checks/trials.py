@@ -37,12 +37,12 @@ class Trials:
         self._usual_peak = peak = _peak(usual.expected)
         is_telling = peak < inf and all(array.size for array in arrays_in([*usual.expected.values()]))
         self._values_matter = values_matter or not is_telling
-        self._base = usual  # that the others vary
+        self._base = usual.trial  # that the others vary
         if feeds.facts:
             if peak > BLOW_UP and self._try([usual.trial._replace(values=Range.QUIET)]):
                 self._usual_peak = min(peak, _peak(self.samples[-1].expected))
                 if BLOW_UP * max(self._usual_peak, 1) < peak < inf:  # it was made for smaller numbers
-                    self.samples[0], self._base = usual._replace(is_blown_up=True), self.samples[-1]
+                    self.samples[0], self._base = usual._replace(is_blown_up=True), self.samples[-1].trial
             self._vary()
             if self._values_matter:
                 self._repeat()
@@ -71,7 +71,7 @@ class Trials:
 
     def _vary(self) -> None:
         """Lengths and batch vary apart, so that a model that insists on one is still tried on the other."""
-        usual, sizes = self._base.trial, self.feeds.sizes
+        usual, sizes = self._base, self.feeds.sizes
         others = [each for each in once(sizes.others(usual.sizes)) if each != usual.sizes][:MOST_RETRIES]
         is_quiet = usual.values is Range.QUIET
         resized = self._add(usual if is_quiet else usual._replace(values=Range.PIXELS), others, "other sizes")
@@ -99,9 +99,7 @@ class Trials:
         if self._try(trial._replace(sizes=sizes) for sizes in wanted):
             return self.samples[-1].trial.sizes
         values_work = (self._values_matter or bool(wanted)) and self._try([trial])
-        if not values_work and self._try(
-            trial._replace(sizes=sizes, values=self._base.trial.values) for sizes in wanted
-        ):
+        if not values_work and self._try(trial._replace(sizes=sizes, values=self._base.values) for sizes in wanted):
             return self.samples[-1].trial.sizes
         if wanted and self._has_time():
             self.bench.note(f"the original did not run at {what}")

@@ -45,13 +45,14 @@ class Loader(ExitStack):
             return
         copy = ModelProto()
         copy.CopyFrom(model)
-        for tensor in filter(is_external, protos.tensors(copy)):
+        copied = list(protos.tensors(copy))
+        for tensor in filter(is_external, copied):
             if not (needs_files and is_bulky(tensor)):
                 storage.load(tensor)
         if not needs_files:
             yield copy, None
             return
-        own_file = self._move_out(list(filter(is_bulky, protos.tensors(copy))), storage)
+        own_file = self._move_out(list(filter(is_bulky, copied)), storage)
         try:
             yield copy, self._folder
         finally:

@@ -41,9 +41,14 @@ class Twins:
         return self._unsorted[key][0]
 
     def _head(self, tensor: Tensor) -> bytes:
-        if isinstance(tensor.stored, TensorProto):
-            return self._storage.head(tensor.stored, HEAD)
-        return np.asarray(tensor.value().flat[:HEAD]).tobytes()[:HEAD]
+        return first_bytes(tensor, self._storage, HEAD)
+
+
+def first_bytes(constant: Tensor, storage: Storage, length: int) -> bytes:
+    """Of one that lies in a file, no more is read."""
+    if isinstance(constant.stored, TensorProto):
+        return storage.head(constant.stored, length)
+    return np.asarray(constant.value().flat[:length]).tobytes()[:length]
 
 
 def _digest(tensor: Tensor) -> bytes:

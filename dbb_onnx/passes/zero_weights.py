@@ -4,7 +4,6 @@ from math import gcd
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from onnx import TensorProto
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.graph.builder import Builder
@@ -12,6 +11,7 @@ from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.operators import POINTWISE
 from dbb_onnx.graph.rewrite import Rewrite
+from dbb_onnx.graph.twins import first_bytes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.transpose import permutation
@@ -112,10 +112,7 @@ def _not_broadcast(tensors: list[Tensor], axis: int) -> Axes:
 
 def _starts_with_a_zero(weight: Tensor, graph: Graph) -> bool:
     """Reading every weight of a large model would take longer than all else."""
-    dtype = np.dtype(weight.fact.numpy_type)
-    if isinstance(weight.stored, TensorProto):
-        return not np.frombuffer(graph.context.storage.head(weight.stored, PEEK), dtype).all()
-    return not weight.value().flat[: PEEK // dtype.itemsize].all()
+    return not np.frombuffer(first_bytes(weight, graph.context.storage, PEEK), weight.fact.numpy_type).all()
 
 
 def _kept(weight: Array, axis: int) -> Array | None:

@@ -90,8 +90,5 @@ def _skip(node: Node, graph: Graph) -> Rewrite | None:
 
 
 ACTIVATIONS = Pass(
-    "activations inside Convs",
-    "",
-    rewriters=dict.fromkeys(TAKEN_IN, _activation) | {"Add": _skip},
-    is_timed=True,
+    "activations inside Convs", "", rewriters=dict.fromkeys(TAKEN_IN, _activation) | {"Add": _skip}, is_timed=True
 )

@@ -86,11 +86,9 @@ class _Writer(RunWriter[Grid]):
     def __init__(self, build: Builder, tile: Tile) -> None:
         super().__init__(build)
         first = build.replaced[0]
-        self.window = dict(zip((ROWS, COLUMNS), read_window(first), strict=True))  # which a site's Convs share
-        self.tile, self.phases = (
-            tile,
-            Phases(build, first.inputs[0] if _is_usual_conv(first) else first.outputs[0], tile),
-        )
+        window = read_window(first)  # which a site's Convs share
+        self.tile, self.window = tile, dict(zip((ROWS, COLUMNS), window, strict=True))
+        self.phases = Phases(build, first.inputs[0] if window == USUAL else first.outputs[0], tile)
         self._tiles: dict[Tensor, Grid] = {}
         self._parts: dict[Tensor, list[Tensor]] = {}  # of each Concat
 
@@ -118,7 +116,8 @@ class _Writer(RunWriter[Grid]):
         build, parts = self.build, self._parts.get(node.inputs[0], node.inputs[:1])
         tiles, weights = list(map(self._tiles_of, parts)), self._transformed(node.inputs[1].value())
         ends = np.cumsum([guess(part.fact.dims[1]) for part in parts])
-        across, at_one = self.window[COLUMNS] if self.tile.columns == 1 else POINT, (1, min(1, self.tile.columns - 1))
+        at_one = (1, min(1, self.tile.columns - 1))
+        across = self.window[COLUMNS] if self.tile.columns == 1 else POINT
         left, right = across.pads
         window = {"pads": [0, left, 0, right], "strides": [1, across.stride], "dilations": [1, across.dilation]}
 
