@@ -20,6 +20,7 @@ CHUNK = 1 << 20
 # Types that pack several elements into a byte.
 _BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 _TYPES = frozenset(helper.get_all_tensor_dtypes())
+_HAD_LOCATION = "had_data_location"  # onnx.load spells out the default, and the output keeps that
 
 
 class Extent(NamedTuple):
@@ -38,6 +39,22 @@ def point_to(tensor: TensorProto, location: str, offset: int, length: int) -> No
     del tensor.external_data[:]
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
+
+
+def leave_in_file(tensor: TensorProto, own_name: str, offset: int, length: int) -> None:
+    """Point at raw data in the model's own file. `make_inline` undoes this."""
+    had_location = tensor.HasField("data_location")
+    point_to(tensor, own_name, offset, length)
+    if had_location:
+        tensor.external_data.add(key=_HAD_LOCATION)
+
+
+def make_inline(tensor: TensorProto) -> None:
+    """Drop the reference to a file. The caller supplies the bytes."""
+    tensor.ClearField("data_location")
+    if any(entry.key == _HAD_LOCATION for entry in tensor.external_data):
+        tensor.data_location = TensorProto.DEFAULT
+    del tensor.external_data[:]
 
 
 def locations(model: ModelProto) -> set[str]:
@@ -114,8 +131,7 @@ class Storage:
     def load(self, tensor: TensorProto) -> None:
         """Move an external tensor's bytes into it."""
         tensor.raw_data = self.head(tensor, byte_size(tensor))
-        tensor.ClearField("data_location")
-        del tensor.external_data[:]
+        make_inline(tensor)
 
     def check_unchanged(self) -> None:
         for file in filter(None, (self._source, *self._files.values())):

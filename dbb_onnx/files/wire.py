@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 from onnx import GraphProto, ModelProto, TensorProto
 
 from dbb_onnx.files import protos
-from dbb_onnx.files.storage import is_external, point_to
+from dbb_onnx.files.storage import is_external, leave_in_file, make_inline
 
 GRAPH, INITIALIZER, RAW_DATA = (
     ModelProto.GRAPH_FIELD_NUMBER,
@@ -39,7 +40,7 @@ def read(file: BinaryIO, own_name: str) -> ModelProto:
             tensor = model.graph.initializer.add()
             tensor.MergeFromString(rest)
             if raw and not is_external(tensor):
-                point_to(tensor, own_name, raw[-1][0], raw[-1][1] - raw[-1][0])
+                leave_in_file(tensor, own_name, raw[-1][0], raw[-1][1] - raw[-1][0])
     return model
 
 
@@ -89,28 +90,51 @@ def _read_varint(file: BinaryIO) -> int:
 
 
 def pieces(model: ModelProto, content: Callable[[TensorProto], Piece | None]) -> list[Piece]:
-    """The serialized model. `content` gives an initializer's bytes if they are to be spliced in, or else None."""
-    shell, graph = ModelProto(), GraphProto()
-    protos.copy_fields(model, shell, {"graph"})
-    protos.copy_fields(model.graph, graph, {"initializer"})
-    body = [_piece(graph.SerializeToString())]
+    """The bytes that protobuf would write. `content` gives an initializer's if they are to be spliced in, or None."""
+    initializers: list[Piece] = []
     for tensor in model.graph.initializer:
-        spliced, head = content(tensor), TensorProto()
-        protos.copy_fields(tensor, head, {"data_location", "external_data", "raw_data"} if spliced else ())
-        start = head.SerializeToString() + (_header(RAW_DATA, spliced[0]) if spliced else b"")
-        body += [
-            _piece(_header(INITIALIZER, len(start) + (spliced[0] if spliced else 0)) + start),
-            spliced or (0, ()),
-        ]
-    return [_piece(shell.SerializeToString() + _header(GRAPH, sum(length for length, _ in body))), *body]
+        if raw := content(tensor):
+            parts = _spliced(_as_inline(tensor), RAW_DATA, _field(RAW_DATA, [raw]))
+        else:
+            parts = [_piece(tensor.SerializeToString())]
+        initializers += _field(INITIALIZER, parts)
+    return _spliced(model, GRAPH, _field(GRAPH, _spliced(model.graph, INITIALIZER, initializers)))
+
+
+def _as_inline(tensor: TensorProto) -> TensorProto:
+    if not is_external(tensor):
+        return tensor
+    copy = TensorProto()
+    copy.CopyFrom(tensor)
+    make_inline(copy)
+    return copy
+
+
+def _spliced(message: Message, number: int, field: list[Piece]) -> list[Piece]:
+    """A message with `field` in place of one of its own. Fields go by number, as OpenVINO tells ONNX by the first."""
+    before, after, fields = type(message)(), type(message)(), message.DESCRIPTOR.fields
+    protos.copy_fields(message, before, {each.name for each in fields if each.number >= number})
+    protos.copy_fields(message, after, {each.name for each in fields if each.number <= number})
+    return [_piece(before.SerializeToString()), *field, _piece(after.SerializeToString() + _unknown_fields(message))]
+
+
+def _unknown_fields(message: Message) -> bytes:
+    """Those of a newer ONNX, which protobuf writes last."""
+    if not len(UnknownFieldSet(message)):
+        return b""
+    rest = type(message)()
+    rest.CopyFrom(message)
+    for field in message.DESCRIPTOR.fields:
+        rest.ClearField(field.name)
+    return rest.SerializeToString()
+
+
+def _field(number: int, value: list[Piece]) -> list[Piece]:
+    return [_piece(bytes([number << 3 | SIZED, *_varint(sum(length for length, _ in value))])), *value]
 
 
 def _piece(data: bytes) -> Piece:
     return len(data), [data]
-
-
-def _header(number: int, length: int) -> bytes:
-    return bytes([number << 3 | SIZED, *_varint(length)])
 
 
 def _varint(value: int) -> Iterator[int]:

@@ -106,4 +106,7 @@ def append(tensor: TensorProto, storage: Storage, file: BinaryIO) -> tuple[int, 
 
 
 def _content(storage: Storage, tensor: TensorProto) -> tuple[int, Iterator[bytes]] | None:
-    return (byte_size(tensor), storage.chunks(tensor)) if is_external(tensor) or tensor.HasField("raw_data") else None
+    """None for a tensor that protobuf may as well write whole."""
+    if is_external(tensor) or (tensor.HasField("raw_data") and byte_size(tensor) > wire.LARGE):
+        return byte_size(tensor), storage.chunks(tensor)
+    return None
