@@ -2,8 +2,10 @@
 
 import atexit
 import gc
+import os
 import signal
 import sys
+from contextlib import suppress
 
 
 def run() -> None:
@@ -22,15 +24,18 @@ def run() -> None:
         gc.set_threshold(500_000)  # modules and graphs are long-lived objects, which the default scans again and again
         atexit.register(gc.freeze)  # and once more on the way out
         from dbb_onnx.files.signals import STOPS, uninterrupted
+        from dbb_onnx.files.streams import guarded_streams
 
         for number in STOPS:
             handle(number)
         with uninterrupted():  # an import can swallow an exception
             from dbb_onnx.cli import main
-        main(prog_name="dbb-onnx")
+        with guarded_streams():
+            main(prog_name="dbb-onnx")
     finally:
         if received:  # whatever the exception has become: a compiled module turns it into an ImportError
-            print("Interrupted.", file=sys.stderr)
+            with suppress(OSError):
+                os.write(2, b"Interrupted.\n")  # unbuffered, as a failed flush at exit would change the status
             sys.exit(128 + received[0])
 
 
