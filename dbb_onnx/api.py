@@ -19,8 +19,9 @@ from dbb_onnx.convert.shapes import FixedShapes
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
 from dbb_onnx.explain.recorder import Recorder
-from dbb_onnx.files.atomic import check_writable
+from dbb_onnx.files import paths
 from dbb_onnx.files.reading import ModelOrPath, open_model
+from dbb_onnx.files.writing import check_output
 from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.custom import UserRewrite, as_pass
@@ -117,7 +118,8 @@ def optimize(
     job = Job(model, rewriting, inputs)
     job.check_weights(are_needed=verify or output is not None or dtype is not None)
     if output is not None:
-        check_writable(Path(output), job.storage.data_files)
+        other_inputs = [Path(each) for each in (inputs, *_several(custom_ops)) if isinstance(each, str | os.PathLike)]
+        check_output(Path(output), job.storage, other_inputs)
     with job.storage.unchanged():
         result = job.rewrite_and_verify(settings, explain)
         if tuning:
@@ -246,7 +248,7 @@ def _settings(
     seconds: float,
     strict: bool = False,
 ) -> Settings:
-    libraries = [str(Path(library).absolute()) for library in _several(custom_ops)]
+    libraries = [str(paths.absolute(library)) for library in _several(custom_ops)]
     return Settings.checked(_several(providers), libraries, rtol, atol, strict, seconds)
 
 

@@ -1,6 +1,7 @@
 """The `dbb-onnx` command: parses, calls the API and prints."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,7 +14,7 @@ import click
 import dbb_onnx
 from dbb_onnx.errors import InputError, VerificationError
 from dbb_onnx.files.atomic import write_text
-from dbb_onnx.files.reports import ReportFiles
+from dbb_onnx.files.reports import check_reports, write_reports
 from dbb_onnx.report.progress import progress
 from dbb_onnx.report.terminal import print_inspection, print_latencies, print_summary, print_verification, say
 
@@ -163,12 +164,12 @@ def optimize(
     Example:
       dbb-onnx optimize trained.onnx deployed.onnx --input-shape x=1,3,224,224
     """
-    files = ReportFiles(json_file, html_file, beside=[model, output])
+    check_reports([json_file, html_file], [model, output], [options["inputs"], *options["custom_ops"]])
     with progress(quiet):
         report = dbb_onnx.optimize(
             model, output, explain=bool(json_file or html_file), load_weights=False, **options
         ).report
-        files.write(report)
+        write_reports(report, json_file, html_file)
     if not quiet:
         print_summary(report)
         say(f"Wrote {output}")
@@ -188,10 +189,10 @@ def inspect(
     Example:
       dbb-onnx inspect trained.onnx --html report.html
     """
-    files = ReportFiles(json_file, html_file, beside=[model])
+    check_reports([json_file, html_file], [model])
     with progress(quiet):
         report = dbb_onnx.inspect(model, **options)
-        files.write(report)
+        write_reports(report, json_file, html_file)
     if not quiet:
         print_inspection(report, verbose)
     if check and report.changes:
@@ -235,21 +236,21 @@ def bench(models: tuple[str, ...], json_file: str | None, **options: Any) -> Non
     Example:
       dbb-onnx bench trained.onnx deployed.onnx --threads 1
     """
-    if (
-        json_file not in (None, "-") and not json_file.endswith(".json") and Path(json_file).exists()
-    ):  # the flag came just before a model
-        models, json_file = (json_file, *models), "-"
+    if json_file and json_file != "-" and not json_file.endswith(".json") and os.path.lexists(json_file):
+        models, json_file = (json_file, *models), "-"  # the flag came just before a model
     if not models:
         raise click.UsageError("Give at least one model.")
+    report_file = Path(json_file) if json_file and json_file != "-" else None
+    check_reports([report_file], models)
     with progress():
         results = dbb_onnx.bench(*models, **options)
     text = json.dumps({"format": 1, **options, "unit": "ms", "models": list(map(asdict, results))}, indent=2) + "\n"
+    if report_file:
+        write_text(report_file, text)
     if json_file == "-":
         click.echo(text, nl=False)
-        return
-    print_latencies(results)
-    if json_file:
-        write_text(Path(json_file), text)
+    else:
+        print_latencies(results)
 
 
 @main.command()

@@ -2,25 +2,26 @@
 
 import os
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_ISREG
 from tempfile import TemporaryFile
 from typing import BinaryIO
 
 from dbb_onnx.errors import InputError
+from dbb_onnx.files import paths
 from dbb_onnx.files.scratch import folder_beside
 
 
-def check_writable(path: Path, data_files: Collection[Path] = ()) -> None:
-    """Find out before the work is done. `data_files` are the input's."""
+def check_writable(path: Path) -> None:
+    """Find out before the work is done."""
     with writing(path):
-        if path.exists() and not path.is_file():
-            raise InputError(f"Cannot write '{path}': it is a folder or a device; give a file name.")
-        if path.resolve() in data_files:
-            raise InputError(f"Cannot write '{path}': it holds the input's weights; choose another name.")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise InputError(f"Cannot write '{path}': it is read-only; choose another name.")
+        with suppress(FileNotFoundError):
+            if not S_ISREG(paths.absolute(path).stat().st_mode):
+                raise InputError(f"Cannot write '{path}': it is a folder or a device; give a file name.")
+            if not os.access(path, os.W_OK):
+                raise InputError(f"Cannot write '{path}': it is read-only; choose another name.")
         TemporaryFile(dir=path.parent).close()
 
 

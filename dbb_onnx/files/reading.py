@@ -1,14 +1,13 @@
 """Read an ONNX file, or say plainly what is wrong with it. External weights stay on disk."""
 
 import os
-from pathlib import Path
 from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from dbb_onnx.errors import InputError
-from dbb_onnx.files import wire
+from dbb_onnx.files import paths, wire
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.files.watching import WatchedFile
 
@@ -28,7 +27,7 @@ def open_model(given: ModelOrPath, in_place: bool = True) -> tuple[ModelProto, S
     if isinstance(given, ModelProto):
         model, storage, name = given, Storage(), "The model"
     elif isinstance(given, str | os.PathLike):
-        file = WatchedFile(Path(given).absolute())
+        file = WatchedFile(paths.absolute(given))
         model, storage, name = parse(file, in_place), Storage(file), f"'{given}'"
     else:
         raise InputError(f"Expected an onnx.ModelProto or a path, not {type(given).__name__}.")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from dbb_onnx.errors import InputError
-from dbb_onnx.files import protos
+from dbb_onnx.files import paths, protos
 from dbb_onnx.files.watching import WatchedFile
 
 CHUNK = 1 << 20
@@ -55,13 +55,6 @@ def make_inline(tensor: TensorProto) -> None:
     if any(entry.key == _HAD_LOCATION for entry in tensor.external_data):
         tensor.data_location = TensorProto.DEFAULT
     del tensor.external_data[:]
-
-
-def locations(model: ModelProto) -> set[str]:
-    """The data files that a model names."""
-    external = filter(is_external, protos.tensors(model))
-    entries = (entry for tensor in external for entry in tensor.external_data)
-    return {os.fsdecode(entry.value) for entry in entries if entry.key == "location"}
 
 
 def byte_size(tensor: TensorProto) -> int:
@@ -181,13 +174,18 @@ class Storage:
         """A data file must lie in the model's folder. It may be a link only to where the model's own link leads."""
         if self.model is None:
             raise InputError(f"The weights in '{location}' are not loaded; pass the model's path instead of the model.")
-        path, own = (self.model.parent / location).resolve(), self.model.resolve()
-        if Path(location).is_absolute() or not any(map(path.is_relative_to, (self.model.parent.resolve(), own.parent))):
+        try:
+            path, own, folder = map(paths.resolved, (self.model.parent / location, self.model, self.model.parent))
+        except OSError as error:
+            raise InputError(
+                f"Cannot read the data file '{location}': {error.strerror}; put it beside '{self.model}'."
+            ) from error
+        if Path(location).is_absolute() or not any(map(path.is_relative_to, (folder, own.parent))):
             raise InputError(
                 f"Tensor '{tensor.name}' keeps its data in '{location}', outside the model's folder; "
                 "save the model with its data beside it."
             )
-        if not path.is_file():
+        if not paths.is_file(path):
             raise InputError(f"The data file '{location}' is missing; put it beside '{self.model}'.")
         if path != own:
             self.data_files.add(path)

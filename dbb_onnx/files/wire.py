@@ -34,9 +34,7 @@ def read(file: BinaryIO, own_name: str) -> ModelProto:
         rest, initializers = _without(file, *span, INITIALIZER)
         model.graph.MergeFromString(rest)
         for start, end in initializers:
-            rest, raw = (
-                _without(file, start, end, RAW_DATA) if end - start > LARGE else (_between(file, start, end), [])
-            )
+            rest, raw = _without(file, start, end, RAW_DATA) if end - start > LARGE else (between(file, start, end), [])
             tensor = model.graph.initializer.add()
             tensor.MergeFromString(rest)
             if raw and not is_external(tensor):
@@ -44,22 +42,28 @@ def read(file: BinaryIO, own_name: str) -> ModelProto:
     return model
 
 
+def fields(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """For each field of a message: its key, where it starts, and where its value starts and ends."""
+    while start < end:
+        file.seek(start)
+        key = _read_varint(file)
+        length = _length(file, key)
+        value = file.tell()
+        if value + length > end:
+            raise DecodeError
+        yield key, start, value, value + length
+        start = value + length
+
+
 def _without(file: BinaryIO, start: int, end: int, number: int) -> tuple[bytes, list[tuple[int, int]]]:
     """A message without one of its fields, and where the values of that field lie."""
-    kept, spans, position = [], [], file.seek(start)
-    while position < end:
-        field, key = position, _read_varint(file)
-        length = _length(file, key)
-        if length > end:
-            raise DecodeError
-        position = file.seek(length, os.SEEK_CUR)
+    kept, spans = [], []
+    for key, field_start, value_start, value_end in fields(file, start, end):
         if key == number << 3 | SIZED:
-            kept.append((start, field))
-            spans.append((position - length, position))
-            start = position
-    if position > end:
-        raise DecodeError
-    return b"".join(_between(file, *span) for span in [*kept, (start, end)] if span[0] < span[1]), spans
+            kept.append((start, field_start))
+            spans.append((value_start, value_end))
+            start = value_end
+    return b"".join(between(file, *span) for span in [*kept, (start, end)] if span[0] < span[1]), spans
 
 
 def _length(file: BinaryIO, key: int) -> int:
@@ -73,7 +77,7 @@ def _length(file: BinaryIO, key: int) -> int:
     return value if kind == SIZED else 0
 
 
-def _between(file: BinaryIO, start: int, end: int) -> bytes:
+def between(file: BinaryIO, start: int, end: int) -> bytes:
     file.seek(start)
     return file.read(end - start)
 

@@ -2,16 +2,19 @@
 
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from onnx import ModelProto, TensorProto
 
-from dbb_onnx.files import protos, wire
-from dbb_onnx.files.atomic import durable, writing
+from dbb_onnx.errors import InputError
+from dbb_onnx.files import paths, protos, wire
+from dbb_onnx.files.atomic import check_writable, durable, writing
 from dbb_onnx.files.data_files import DataFiles
 from dbb_onnx.files.reading import PROTOBUF_LIMIT
+from dbb_onnx.files.references import is_model, is_named_in
 from dbb_onnx.files.scratch import folder_beside
 from dbb_onnx.files.signals import uninterrupted
 from dbb_onnx.files.storage import CHUNK, Storage, byte_size, is_external, point_to
@@ -42,6 +45,18 @@ def serialized_size(model: ModelProto) -> int:
     nested = tensors[len(model.graph.initializer) :]
     size = sum(length for length, _ in wire.pieces(model, partial(_content, Storage())))
     return size + sum(byte_size(tensor) for tensor in nested if is_external(tensor))
+
+
+def check_output(path: Path, storage: Storage, other_inputs: Iterable[Path]) -> None:
+    """Before the work is done. Of the files that the run reads, it may replace only the model."""
+    check_writable(path)
+    if paths.is_among(path, storage.data_files):
+        raise InputError(f"Cannot write '{path}': it holds the input's weights; choose another name.")
+    if paths.is_among(path, other_inputs):
+        raise InputError(f"Cannot write '{path}': this run reads it; choose another name.")
+    with suppress(OSError):  # usually there is no such file yet
+        if not is_model(path) and is_named_in(path.parent, path):
+            raise InputError(f"Cannot write '{path}': another model may keep its weights in it; choose another name.")
 
 
 def save(model: ModelProto, path: Path, storage: Storage) -> int:
