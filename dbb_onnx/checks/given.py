@@ -1,10 +1,7 @@
 """The inputs and shapes that the user gives."""
 
 import os
-import zipfile
-import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -13,6 +10,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.errors import InputError
+from dbb_onnx.files.arrays import read_arrays
 from dbb_onnx.graph.context import InputShapes
 from dbb_onnx.graph.facts import REALS, input_fact
 
@@ -34,15 +32,7 @@ def named(values: Mapping[str, T], model: ModelProto) -> dict[str, T]:
 def read_inputs(inputs: Inputs | None, model: ModelProto) -> Feed:
     """The user's arrays, in the types that the model declares."""
     if isinstance(inputs, str | os.PathLike):
-        try:
-            with Path(inputs).open("rb") as file:
-                loaded = np.load(file, allow_pickle=False)
-                inputs = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or "it is not an .npy or .npz file of plain arrays"
-            raise InputError(
-                f"Cannot read '{inputs}': {cause}; write it with numpy.savez(path, NAME=array)."
-            ) from error
+        inputs = read_arrays(inputs)
     given = {"": inputs} if isinstance(inputs, np.ndarray) else inputs or {}
     arrays = {name: np.asarray(array) for name, array in named(given, model).items()}
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
