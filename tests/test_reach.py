@@ -198,7 +198,7 @@ def test_a_size_that_is_multiplied_and_divided_again_is_the_same_size():
       times = Shape<start=2, end=3>(x)
       minus = Constant<value_ints=[-1]>()
       rest = Concat<axis=0>(minus, times, last)
-      heads = Reshape(merged, rest)
+      heads = Reshape<allowzero=1>(merged, rest)
     }""")
     )
     batch, _, length, _ = graph.tensors["x"].fact.dims

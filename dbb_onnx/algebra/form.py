@@ -10,7 +10,8 @@ from dbb_onnx.algebra import cost, kernel
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra.bias import Bias
 from dbb_onnx.algebra.lazy import Array, Lazy
-from dbb_onnx.algebra.size import Dim, Shape, guess
+from dbb_onnx.algebra.size import Dim, Shape
+from dbb_onnx.algebra.size_functions import broadcast
 from dbb_onnx.algebra.term import Filter, Kind, Layout, Source, Term
 from dbb_onnx.algebra.window import POINT, Window
 from dbb_onnx.algebra.wiring import Wiring, overlap
@@ -170,7 +171,8 @@ class Form:
             self._meeting(other),
             bias=Lazy(Bias.plus, self.bias, other.bias, keep=True),
             biased=self.biased | other.biased,
-            lengths=tuple(max(pair, key=guess) for pair in zip(self.lengths, other.lengths, strict=True)),
+            batch=broadcast(self.batch, other.batch),
+            lengths=tuple(map(broadcast, self.lengths, other.lengths)),
             ragged=self.ragged or other.ragged or (self.batch, self.lengths) != (other.batch, other.lengths),
         )._with(other.terms, self.terms)
 
@@ -237,9 +239,8 @@ class Form:
             term = pending.pop()
             joins = [
                 (cost.term(both) - cost.term(term) - cost.term(old) - cost.joining(term, old), index, both)
-                for index, old in enumerate(terms)
-                if old.source == term.source
-                and (part := old.filter.plus(term.filter, term.source.lengths if self.ragged else None))
+                for index, old in _neighbours(term, terms)
+                if (part := old.filter.plus(term.filter, term.source.lengths if self.ragged else None))
                 and (both := Term(term.source, part))
             ]
             change, index, both = min(joins, default=(0.0, 0, term))
@@ -253,3 +254,15 @@ class Form:
             pending.append(both)
         self.terms = tuple(terms)
         return self
+
+
+def _neighbours(term: Term, others: Sequence[Term]) -> list[tuple[int, Term]]:
+    """Those of its source that write the same channels, or the nearest ones. No other could be joined with it."""
+    writes = term.filter.wiring.writes
+    gaps = {
+        index: max(0, other.filter.wiring.writes.start - writes.stop, writes.start - other.filter.wiring.writes.stop)
+        for index, other in enumerate(others)
+        if other.source == term.source
+    }
+    nearest = min(gaps.values(), default=0)
+    return [(index, others[index]) for index, gap in gaps.items() if gap == nearest]

@@ -11,6 +11,7 @@ from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.lazy import force
 from dbb_onnx.algebra.size import volume
+from dbb_onnx.algebra.size_functions import broadcast_shapes
 from dbb_onnx.algebra.term import Kind, Layout, Term, channels_first, channels_last
 from dbb_onnx.algebra.window import Axis, Window
 from dbb_onnx.errors import Refusal
@@ -54,8 +55,11 @@ def lower(form: Form) -> Step | None:
     """A sum of the terms that write every channel and a Concat of the rest.
 
     None if those do not tile, if a pad, crop or pool would have to become a Conv of its own, or if a Conv would
-    read what a crop drops.
+    read what a crop drops. None too if no term is as large as the form: a sum with zeros can spread a tensor.
     """
+    extents = [(term.source.batch, *term.lengths) for term in form.terms if form.ragged]
+    if extents and broadcast_shapes(*extents) != (form.batch, *form.lengths):
+        return None
     everything = range(form.channels)
     pieces: dict[range, list[Term]] = {}
     for term in form.terms:

@@ -1,147 +1,271 @@
 """Sizes that are unknown until the model runs.
 
-Pads, windows and strides turn a size S into `(S + offset) // divisor`, and that family is closed under
-all three. So two such sizes are equal at every S exactly when their fields are equal. Reshapes multiply sizes,
-so a symbol can also stand for a product of others.
+A `Size` is a polynomial in symbols. A symbol is an input's size, a size that cannot be told, or a function of other
+sizes, such as a quotient rounded down. Sizes are kept in one normal form, so two that compare equal are equal in
+every run. That, and `least`, are proofs. `guess` is no proof: it is the value at the likely sizes of the inputs.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
-from math import prod
-from typing import NamedTuple, TypeAlias
+from math import gcd, inf, prod
+from operator import attrgetter, floordiv, mul
+from typing import TypeAlias
 
-from dbb_onnx.errors import Refusal
+LARGEST_PRODUCT = 64  # terms or factors; a larger product is not multiplied out
+next_serial = count(1).__next__
+_by_age = attrgetter("serial")
 
 
 @dataclass(eq=False, slots=True)
 class Symbol:
-    guess: int  # a likely value, for costs and checks; never for proofs
-    is_disputed: bool = False  # ONNX's inference and onnxruntime give this size different values
-    product: "Product | None" = None  # what it is equal to, if it is made of other sizes
-    serial: int = field(default_factory=count().__next__)
-    multiples: "dict[Product, Symbol]" = field(default_factory=dict, repr=False)
+    guess: int
+    least: float = 0  # in every run that succeeds; -inf if even its sign is unknown
+    function: "Callable[..., Dim] | None" = None  # of `operands`, if it follows from other sizes
+    operands: "tuple[Dim, ...]" = ()
+    newest_unknown: int = 0  # the serial of the latest `unknown` that it rests on; 0 if the inputs' sizes tell it
+    serial: int = field(default_factory=next_serial)
+    offspring: "dict[object, Symbol]" = field(default_factory=dict, repr=False)  # so that each is made once
+
+    @property
+    def size(self) -> "Size":
+        return Size(frozenset([((self,), 1)]), 0, self.guess)
 
 
-@dataclass(frozen=True, slots=True)
+Factors: TypeAlias = tuple[Symbol, ...]  # oldest first
+
+
 class Size:
-    symbol: Symbol
-    offset: int = 0
-    divisor: int = 1
+    """`number` plus the sum of `terms`, each a product of symbols with its coefficient. It has one term at least."""
 
-    def at(self, value: int) -> int:
-        return (value + self.offset) // self.divisor
+    __slots__ = ("guess", "number", "terms")
 
-    def solve(self, size: int) -> int:
-        """The least value of the symbol that gives `size`."""
-        return size * self.divisor - self.offset
+    def __init__(self, terms: frozenset[tuple[Factors, int]], number: int, guess: int) -> None:
+        self.terms, self.number, self.guess = terms, number, guess
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.number == other.number and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return hash((self.terms, self.number))
+
+    def __repr__(self) -> str:
+        return f"Size(about {self.guess})"
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        return {symbol for factors, _ in self.terms for symbol in factors}
+
+    @property
+    def symbol(self) -> Symbol | None:
+        """If the size is one symbol plus a number."""
+        (factors, coefficient), *others = self.terms
+        return factors[0] if not others and len(factors) == coefficient == 1 else None
 
     def split(self) -> tuple["Size", int]:
         """This size as `base + shift`. Sizes a fixed distance apart have the same base."""
-        shift, offset = divmod(self.offset, self.divisor)
-        return Size(self.symbol, offset, self.divisor), shift
+        return Size(self.terms, 0, self.guess - self.number), self.number
 
-    def __add__(self, other: "Dim") -> "Size":
-        if isinstance(other, Size):
-            return unknown(guess(self) + guess(other))
-        return Size(self.symbol, self.offset + int(other) * self.divisor, self.divisor)
+    def __add__(self, other: "Dim") -> "Dim":
+        if not isinstance(other, Size):
+            return Size(self.terms, self.number + int(other), self.guess + int(other))
+        return _sum([*_terms(self), *_terms(other)])
 
     __radd__ = __add__
 
+    def __neg__(self) -> "Dim":
+        return self * -1
+
     def __sub__(self, other: "Dim") -> "Dim":
-        if not isinstance(other, Size):
-            return self + -other
-        (base, shift), (other_base, other_shift) = self.split(), other.split()
-        if base != other_base:
-            raise Refusal("it depends on the difference of two symbolic sizes, which may be negative")
-        return shift - other_shift
+        return self + -(other if isinstance(other, Size) else int(other))
 
     def __rsub__(self, other: int) -> "Dim":
-        raise Refusal("it subtracts a symbolic size from a number, and the result may be negative")
-
-    def __floordiv__(self, other: int) -> "Dim":
-        if other == 1:
-            return self
-        exact = quotient([self], [other]) if self.symbol.product else None
-        return exact or Size(self.symbol, self.offset, self.divisor * int(other))
+        return -self + other
 
     def __mul__(self, other: "Dim") -> "Dim":
-        return self if other == 1 else product([self, other])
+        if other == 1:
+            return self
+        if isinstance(other, Size):
+            terms, degree = len(self.terms) * len(other.terms), _degree(self) + _degree(other)
+            if max(terms, degree) > LARGEST_PRODUCT:
+                return derived(mul, (self, other), 0 if min(least(self), least(other)) >= 0 else -inf)
+        return _multiplied_out(self, other)
 
     __rmul__ = __mul__
+
+    def __floordiv__(self, divisor: int) -> "Dim":
+        """By a positive number. Whole multiples of it move out, and a quotient of a quotient becomes one."""
+        if (divisor := int(divisor)) == 1:
+            return self
+        outside = _sum((factors, coefficient // divisor) for factors, coefficient in _terms(self))
+        left = {factors: coefficient % divisor for factors, coefficient in self.terms if coefficient % divisor}
+        if not left:
+            return outside
+        common = gcd(divisor, *left.values())
+        inside = _sum((factors, part // common) for factors, part in (*left.items(), ((), self.number % divisor)))
+        divisor //= common
+        bare = (factors[0] for factors, part in left.items() if len(factors) == 1 and part == common)
+        if inner := max((symbol for symbol in bare if symbol.function is floordiv), key=_by_age, default=None):
+            dividend, first = inner.operands
+            return outside + (dividend + (inside - inner.size) * first) // (guess(first) * divisor)
+        lowest = least(inside)
+        return outside + derived(floordiv, (inside, divisor), lowest if lowest == -inf else lowest // divisor)
 
 
 Dim: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-class Product(NamedTuple):
-    number: int
-    sizes: tuple[Size, ...]  # none of them a product itself, in a fixed order
-
-    @staticmethod
-    def of(dims: Iterable[Dim]) -> "Product":
-        number, sizes = 1, list[Size]()
-        for dim in dims:
-            if not isinstance(dim, Size):
-                number *= int(dim)
-                continue
-            own = dim.symbol.product if dim.divisor == 1 else None
-            if own and (not dim.offset or (len(own.sizes) == 1 and dim.offset % own.number == 0)):
-                number *= own.number
-                sizes += [size + dim.offset // own.number for size in own.sizes]
-            else:
-                sizes.append(dim)
-        return Product(number, tuple(sorted(sizes, key=lambda size: (size.symbol.serial, size.divisor, size.offset))))
-
-    def as_dim(self) -> Dim:
-        """Equal products get the same symbol."""
-        if not (self.sizes and self.number):
-            return self.number
-        if (self.number, len(self.sizes)) == (1, 1):
-            return self.sizes[0]
-        base, shift = self.sizes[0].split() if len(self.sizes) == 1 else (self.sizes[0], 0)
-        key = Product(self.number, (base, *self.sizes[1:]))
-        if key not in base.symbol.multiples:
-            base.symbol.multiples[key] = Symbol(self.number * prod(map(guess, key.sizes)), product=key)
-        return Size(base.symbol.multiples[key], shift * self.number)
+def _terms(dim: Dim) -> list[tuple[Factors, int]]:
+    """With the number as a term that has no factors."""
+    terms, number = (dim.terms, dim.number) if isinstance(dim, Size) else ((), int(dim))
+    return [*terms, ((), number)] if number else [*terms]
 
 
-def product(dims: Iterable[Dim]) -> Dim:
-    return Product.of(dims).as_dim()
+def _sum(terms: Iterable[tuple[Factors, int]]) -> Dim:
+    total: dict[Factors, int] = {}
+    for factors, coefficient in terms:
+        total[factors] = total.get(factors, 0) + coefficient
+    number = total.pop((), 0)
+    if not (kept := frozenset(term for term in total.items() if term[1])):
+        return number
+    return Size(kept, number, number + sum(each * prod(s.guess for s in factors) for factors, each in kept))
 
 
-def quotient(whole: Iterable[Dim], part: Iterable[Dim]) -> Dim | None:
-    """Of two products, if the second is a factor of the first at every size."""
-    above, below = Product.of(whole), Product.of(part)
-    left = Counter(above.sizes)
-    left.subtract(below.sizes)
-    if not below.number or above.number % below.number or min(left.values(), default=0) < 0:
-        return None
-    return Product(above.number // below.number, tuple(left.elements())).as_dim()
+def _degree(size: Size) -> int:
+    return max(len(factors) for factors, _ in size.terms)
+
+
+def _multiplied_out(a: Dim, b: Dim) -> Dim:
+    return _sum((tuple(sorted(p + q, key=_by_age)), x * y) for p, x in _terms(a) for q, y in _terms(b))
+
+
+def input_size(likely: int) -> Size:
+    return Symbol(likely).size
 
 
 def unknown(likely: int = 16) -> Size:
-    return Size(Symbol(likely))
+    """A size that equals no other."""
+    symbol = Symbol(likely)
+    symbol.newest_unknown = symbol.serial
+    return symbol.size
 
 
-def disputed(likely: Dim) -> Size:
-    return Size(Symbol(guess(likely), is_disputed=True))
+def derived(function: Callable[..., Dim], operands: tuple[Dim, ...], lowest: float) -> Size:
+    """The symbol for a function of sizes that has no simpler form. Given numbers, the function must give its value."""
+    symbols = set().union(*(operand.symbols for operand in operands if isinstance(operand, Size)))
+    known, key = max(symbols, key=_by_age).offspring, (function, operands)
+    if key not in known:
+        likely = max(-(2**63), min(guess(function(*map(guess, operands))), 2**63))
+        known[key] = Symbol(likely, lowest, function, operands, max(symbol.newest_unknown for symbol in symbols))
+    known[key].least = max(known[key].least, lowest)
+    return known[key].size
+
+
+def least(dim: Dim) -> float:
+    """A number that it is never below, or -inf."""
+    if not isinstance(dim, Size):
+        return int(dim)
+    total: float = dim.number
+    for factors, coefficient in dim.terms:
+        lows = [symbol.least for symbol in factors]
+        if coefficient < 0 or (min(lows) < 0 and len(lows) > 1):
+            return -inf
+        total += coefficient * prod(lows)
+    return total
+
+
+def require(dim: Dim, lowest: int) -> bool:
+    """Note that no run succeeds unless a size is this large. Returns whether that says anything new of a symbol."""
+    if not isinstance(dim, Size) or len(dim.terms) > 1 or least(dim) >= lowest:
+        return False
+    (((symbol, *others), coefficient),) = dim.terms
+    if others or coefficient < 0 or symbol.function not in (None, floordiv):
+        return False
+    lowest = -((dim.number - lowest) // coefficient)
+    if symbol.function:
+        dividend, divisor = symbol.operands
+        require(dividend, lowest * guess(divisor))
+        if least(dividend) < lowest * guess(divisor):
+            return False
+    symbol.least = lowest
+    return True
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * (dim if isinstance(dim, Size) else int(dim))
+    return result
+
+
+def quotient(whole: Dim, part: Dim) -> Dim | None:
+    """If `part` is a factor of `whole` in every run. This is long division."""
+    if part == 0:
+        return None
+    result: Dim = 0
+    divisors, by = max(_terms(part), key=_rank)
+    for _ in range(LARGEST_PRODUCT):
+        if whole == 0:
+            return result
+        factors, coefficient = max(_terms(whole), key=_rank)
+        left = Counter(factors)
+        left.subtract(divisors)
+        if coefficient % by or min(left.values(), default=0) < 0:
+            return None
+        step = _sum([(tuple(left.elements()), coefficient // by)])
+        result, whole = result + step, whole - _multiplied_out(step, part)
+    return None
+
+
+def _rank(term: tuple[Factors, int]) -> tuple[int, list[int]]:
+    return len(term[0]), [symbol.serial for symbol in reversed(term[0])]
+
+
+def symbols_under(dims: Iterable[Dim]) -> list[Symbol]:
+    """With all that they follow from, oldest first."""
+    found: set[Symbol] = set()
+    pending = list(dims)
+    for dim in pending:
+        for symbol in dim.symbols - found if isinstance(dim, Size) else ():
+            found.add(symbol)
+            pending += symbol.operands
+    return sorted(found, key=_by_age)
+
+
+def substituted(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    """What a size comes to if some symbols have these values."""
+    known: dict[Symbol, Dim] = {}
+
+    def value(size: Dim) -> Dim:
+        return sum(coefficient * product(map(known.__getitem__, factors)) for factors, coefficient in _terms(size))
+
+    for symbol in symbols_under([dim]):
+        if symbol in values:
+            known[symbol] = values[symbol]
+        else:
+            known[symbol] = symbol.function(*map(value, symbol.operands)) if symbol.function else symbol.size
+    return value(dim)
 
 
 def guess(dim: Dim) -> int:
-    return dim.at(dim.symbol.guess) if isinstance(dim, Size) else dim
+    return dim.guess if isinstance(dim, Size) else dim
 
 
 def volume(dims: Iterable[Dim]) -> int:
     """The likely number of elements."""
     total = 1
     for dim in dims:
-        size = dim.at(dim.symbol.guess) if isinstance(dim, Size) else dim
+        size = dim.guess if isinstance(dim, Size) else dim
         total *= size if size > 1 else 1
     return total
 
 
 def is_static(dims: Iterable[Dim]) -> bool:
     return not any(isinstance(dim, Size) for dim in dims)
+
+
+def newest_unknown(dims: Iterable[Dim]) -> int:
+    """Zero if these sizes follow from those of the inputs."""
+    return max((symbol.newest_unknown for dim in dims if isinstance(dim, Size) for symbol in dim.symbols), default=0)

@@ -1,14 +1,15 @@
 """Sizes for a model's symbolic axes: first those that its graph asks for, and then others to try."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import floordiv
 from typing import TypeAlias
 
-from dbb_onnx.algebra.size import Dim, Size, Symbol, guess
+from dbb_onnx.algebra.size import Dim, Size, Symbol, guess, symbols_under
 from dbb_onnx.algebra.wiring import overlap
+from dbb_onnx.graph import concrete
 from dbb_onnx.graph.facts import INDICES
 from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.shapes import baked_sizes
 from dbb_onnx.graph.view import Graph
 
 COMMON = (
@@ -38,7 +39,6 @@ COMMON = (
 )
 TOKENS = 16  # each can stand for much work, such as a syllable of speech
 MOST_PIXELS = 1 << 21
-MEETING = ("Add", "Sub", "Mul", "Div", "Sum", "Where", "Max", "Min")
 
 
 @dataclass(eq=False)
@@ -72,7 +72,7 @@ class InputSizes:
         for value in (value for value in graph.proto.input if value.name in names):
             dims = graph.tensors[value.name].fact.shape or ()
             for axis, (dim, declared) in enumerate(zip(dims, value.type.tensor_type.shape.dim, strict=False)):
-                if isinstance(dim, Size):
+                if isinstance(dim, Size) and dim.symbol:
                     name = declared.dim_param if declared.dim_param.strip("?") else dim
                     likely = guess(dim) if value.type.tensor_type.elem_type not in INDICES else min(guess(dim), TOKENS)
                     extent = self.of_symbol[dim.symbol] = by_name.setdefault(name, Extent(likely))
@@ -83,42 +83,37 @@ class InputSizes:
         self._numbers: set[int] = set()
         for extent in self.lengths:
             extent.likely = extent.likely if extent.likely > 1 else COMMON[0]
-        for node in graph.nodes if self.extents else ():
-            self._learn(node)
+        if self.extents:
+            self._learn(graph.nodes)
 
-    def _learn(self, node: Node) -> None:
-        for dim in (dim for tensor in node.outputs for dim in tensor.fact.shape or ()):
-            if isinstance(dim, Size) and (extent := self.of_symbol.get(dim.symbol)):
-                extent.least, extent.stride = max(extent.least, dim.solve(1)), max(extent.stride, dim.divisor)
-        for pair in baked_sizes(node).items():
-            self._meet(pair)
-        shapes = [tensor.fact.shape or () for tensor in node.operands]
-        if node.op in MEETING:
-            for column in zip(*map(reversed, filter(None, shapes)), strict=False):
-                self._meet(column)
-        elif node.op in ("MatMul", "Concat") and all(len(shape) > 1 for shape in shapes):
-            joined = node.attributes.get("axis", 0) % len(shapes[0])
-            others = [column for axis, column in enumerate(zip(*shapes, strict=False)) if axis != joined]
-            for column in others if node.op == "Concat" else [(shapes[0][-1], shapes[1][-2])]:
-                self._meet(column)
-        elif node.op == "Reshape" and node.outputs[0].is_data:
-            self._numbers.update(dim for dim in node.outputs[0].fact.shape or () if isinstance(dim, int) and dim > 1)
-
-    def _meet(self, dims: Collection[Dim]) -> None:
-        fixed = max((dim for dim in dims if isinstance(dim, int)), default=1)
-        for dim in dims:
-            if fixed > 1 and isinstance(dim, Size) and (extent := self.of_symbol.get(dim.symbol)):
-                fitting = range(dim.solve(fixed), dim.solve(fixed + 1))
+    def _learn(self, nodes: Sequence[Node]) -> None:
+        for dim in {dim for node in nodes for tensor in node.outputs for dim in tensor.fact.shape or ()}:
+            if extent := self._extent(dim):
+                extent.least = max(extent.least, self._solve(dim, 1))
+                quotients = (symbol for symbol in symbols_under([dim]) if symbol.function is floordiv)
+                extent.stride = max([extent.stride, *(guess(symbol.operands[1]) for symbol in quotients)])
+        for dim, fixed in dict.fromkeys(pair for node in nodes for pair in concrete.demands(node)):
+            if isinstance(fixed, int) and fixed > 1 and (extent := self._extent(dim)):
+                fitting = range(self._solve(dim, fixed), self._solve(dim, fixed + 1))
                 extent.exact = overlap(extent.exact or fitting, fitting) or extent.exact
+        reshaped = (node.outputs[0] for node in nodes if node.op == "Reshape" and node.outputs[0].is_data)
+        self._numbers = {dim for each in reshaped for dim in each.fact.shape or () if isinstance(dim, int) and dim > 1}
+
+    def _extent(self, dim: Dim) -> Extent | None:
+        """The one that a size follows from, if there is just one."""
+        extents = {self.of_symbol.get(symbol) for symbol in concrete.free_symbols(dim)}
+        return extents.pop() if len(extents) == 1 else None
+
+    def _solve(self, dim: Dim, wanted: int) -> int:
+        return concrete.solve(dim, wanted, concrete.free_symbols(dim), {})
 
     def resolve(self, dim: Dim, sizes: Sizes) -> int:
-        return (
-            sizes[self.of_symbol[dim.symbol]] if isinstance(dim, Size) and dim.symbol in self.of_symbol else guess(dim)
-        )
+        """One of an input's sizes."""
+        return sizes[extent] if (extent := self._extent(dim)) else guess(dim)
 
     def fitting(self, dim: Dim, given: int) -> int:
         """The given size, unless the graph insists on another."""
-        extent = self.of_symbol.get(dim.symbol) if isinstance(dim, Size) else None
+        extent = self._extent(dim)
         return extent.usual if extent and extent.exact and given not in (1, *extent.exact[:4096]) else given
 
     def search(self) -> Iterator[Sizes]:

@@ -5,7 +5,8 @@ A comparison of whole models misses errors behind pooling or ArgMax, and cannot 
 
 import logging
 from collections.abc import Hashable, Sequence
-from math import inf, prod
+from functools import cache
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,18 @@ from onnx import OperatorSetIdProto, TensorProto
 
 from dbb_onnx import limits, runtime
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Dim, Size, Symbol, guess, volume
+from dbb_onnx.algebra.size import Dim, Size, guess, volume
 from dbb_onnx.checks import portable
 from dbb_onnx.checks.compare import Verdict, compare, worst
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import concrete
 from dbb_onnx.graph.constants import has_effects
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import REALS, Fact
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.shapes import baked_sizes
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.record import Mismatch, Verification
 
@@ -53,7 +54,7 @@ class _Region:
         # onnxruntime keeps arithmetic on sizes on the CPU by choice.
         made = (tensor for node in rewrite.nodes for tensor in node.outputs)
         self.for_gpu = [tensor.name for tensor in made if tensor.is_data or tensor.fact.dtype in REALS]
-        self.baked = {size: value for node in rewrite.replaced for size, value in baked_sizes(node).items()}
+        self.demands = [pair for node in rewrite.replaced for pair in concrete.demands(node)]
         read = (tensor for node in rewrite.replaced for tensor in node.inputs if not tensor.fact.is_known)
         self.fills = {tensor.name: fill for tensor in read if (fill := tensor.uniform) is not None}
         self.rows = {
@@ -78,10 +79,9 @@ class _Region:
     def feeds(self, is_small: bool) -> dict[str, Array]:
         symbols, random = self._small_sizes() if is_small else {}, np.random.default_rng(0)
 
+        @cache
         def resolve(dim: Dim) -> int:
-            if isinstance(dim, Size) and (factors := dim.symbol.product):
-                return dim.at(factors.number * prod(map(resolve, factors.sizes)))
-            return dim.at(symbols[dim.symbol]) if isinstance(dim, Size) and dim.symbol in symbols else guess(dim)
+            return concrete.evaluate(dim, symbols)
 
         def value(name: str, fact: Fact) -> Array:
             if fact.sizes is not None:
@@ -103,17 +103,14 @@ class _Region:
             raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
         return portable.feed_as_float32({name: value(name, fact) for name, fact in self.both.inputs.items()}, WIDENED)
 
-    def _small_sizes(self) -> dict[Symbol, int]:
+    def _small_sizes(self) -> concrete.Values:
         """Values for the symbols that make the result small, and unrelated sizes equal where they meet."""
         dims = self.result.shape or ()
         wanted = [dim if isinstance(dim, int) else SIDE + axis if axis else 2 for axis, dim in enumerate(dims)]
-        finest_last = sorted(self.baked, key=lambda size: -size.divisor)
-        symbols = {size.symbol: size.solve(self.baked[size]) for size in finest_last}
-        for fact in reversed(self.facts):
-            for dim, size in zip(fact.shape or (), wanted, strict=False):
-                if isinstance(dim, Size):
-                    symbols.setdefault(dim.symbol, dim.solve(size))
-        return symbols
+        pairs = (pair for fact in reversed(self.facts) for pair in zip(fact.shape or (), wanted, strict=False))
+        wishes = [(dim, size) for dim, size in dict.fromkeys(pairs) if isinstance(dim, Size)]
+        wishes.sort(key=lambda wish: len(concrete.free_symbols(wish[0])))
+        return concrete.fitted([*(pair for pair in self.demands if isinstance(pair[1], int)), *wishes])
 
 
 def _with_their_positions(nodes: Sequence[Node]) -> list[Node]:

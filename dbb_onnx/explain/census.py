@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from dbb_onnx.algebra.size import guess, volume
+from dbb_onnx.algebra.size import guess, newest_unknown, volume
 from dbb_onnx.explain.captions import kernel_size
 from dbb_onnx.graph.constants import is_random
 from dbb_onnx.graph.facts import REALS
@@ -25,7 +25,7 @@ def count(graph: Graph, counts: Counts | None = None) -> Counts:
     stored = [tensor for tensor in graph.tensors.values() if tensor.stored is not None]
     for fact in {tensor.fact for tensor in graph.tensors.values() if tensor.stored is None}:
         counts.types.add(fact.dtype)
-        if fact.constant is None:
+        if fact.constant is None and not newest_unknown(fact.shape or ()):  # a mere guess must not stop a check
             counts.largest_tensor = max(counts.largest_tensor, volume(fact.shape or ()))
     for node in graph.nodes:
         if node.op == "Constant":

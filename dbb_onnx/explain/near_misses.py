@@ -19,6 +19,7 @@ from dbb_onnx.passes.conv_bn import AFFINE_OPS
 from dbb_onnx.report.record import NearMiss
 
 BORDER_REMEDY = "in the network, pad the input of the 1x1 instead, or use --with border-term"
+DISPUTED = Refusal("ONNX and onnxruntime may give its result different sizes, so the sizes round it stay computed")
 LONGEST_BRANCH = 8
 Found = Iterator[tuple[Node | None, NearMiss]]
 
@@ -50,6 +51,7 @@ def _miss(reason: str, remedy: str = "", detail: str = "") -> NearMiss:
 
 def _told(graph: Graph, refusals: Mapping[Node, Refusal]) -> Found:
     obstacles = {node: node.obstacle for node in graph.nodes if node.obstacle}
+    obstacles |= {node: DISPUTED for node in graph.nodes if node.is_disputed}
     return ((node, _miss(why.reason, why.remedy)) for node, why in {**refusals, **obstacles}.items() if why.reason)
 
 

@@ -1,12 +1,14 @@
 """Write the shapes that we know as `value_info`, so that viewers show them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import zip_longest
 
 from onnx import GraphProto, ValueInfoProto, helper
 
 from dbb_onnx.algebra.size import Dim, Size, is_static
 from dbb_onnx.files import protos
+from dbb_onnx.graph.disputes import held
 from dbb_onnx.graph.facts import Fact
 from dbb_onnx.graph.view import Graph
 
@@ -16,11 +18,10 @@ OUR_SIZES = "dbb_onnx_size_"
 
 def annotate(graph: Graph, target: GraphProto, sizes: Callable[[], tuple[int, int]]) -> None:
     """`sizes` gives the input's bytes and the output's so far. Shapes are left out if they would bloat the file."""
-    if graph.context.inference.has_disputes:  # a runtime would hold ONNX's own inference against them
-        return
     names, declared = _names_of_sizes(graph), {value.name: value for value in target.value_info}
     # A subgraph may have a tensor of its own with the same name, and ONNX would hold the shape against that one.
     skipped, new = {value.name for value in target.output} | protos.inner_names(target.node), []
+    skipped |= {tensor.name for tensor in held(graph)}
     for name in (name for node in target.node for name in node.output if name and name not in skipped):
         fact = graph.tensors[name].fact
         if name in declared:
@@ -36,15 +37,15 @@ def annotate(graph: Graph, target: GraphProto, sizes: Callable[[], tuple[int, in
 
 
 def _names_of_sizes(graph: Graph) -> dict[Dim, str]:
-    """Runtimes share memory between tensors whose sizes have one name, so a name used twice is not passed on."""
-    named = [
-        (size, dim.dim_param)
-        for value in graph.proto.input
-        if value.name in graph.tensors
-        for size, dim in zip(graph.tensors[value.name].fact.shape or (), value.type.tensor_type.shape.dim, strict=False)
-    ]
-    uses = Counter(name for _, name in named)
-    return {size: name for size, name in named if name and uses[name] == 1}
+    """Runtimes share memory between tensors whose sizes have one name, so it is passed on only if it means one size."""
+    meanings: dict[str, set[Dim | None]] = defaultdict(set)
+    for value in (*graph.proto.input, *graph.proto.output, *graph.proto.value_info):
+        if value.name in graph.tensors:
+            labels = [dim.dim_param for dim in value.type.tensor_type.shape.dim]
+            for label, size in zip_longest(labels, graph.tensors[value.name].fact.shape or ()):
+                meanings[label].add(size)
+    inputs = (dim.dim_param for value in graph.proto.input for dim in value.type.tensor_type.shape.dim)
+    return {size: name for name in inputs if name and len(meanings[name]) == 1 for size in meanings[name] if size}
 
 
 def _correct(value: ValueInfoProto, fact: Fact) -> None:
@@ -57,7 +58,7 @@ def _correct(value: ValueInfoProto, fact: Fact) -> None:
 
 def name_equal_sizes(graph: Graph, target: GraphProto) -> None:
     """Declare that the operands of a sum have one shape. onnxruntime puts an Add into a Conv only if it can tell."""
-    if graph.context.inference.has_disputes:
+    if held(graph):
         return
     declared, names = {value.name: value for value in target.value_info}, _names_of_sizes(graph)
     for dim in (dim for value in target.value_info for dim in value.type.tensor_type.shape.dim):

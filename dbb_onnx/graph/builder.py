@@ -49,6 +49,8 @@ class Builder:
             proto.output[:] = [name and fresh_name(f"{proto.name}_output") for name in proto.output]
         reads = [self[name] for name in (*proto.input, *protos.captured_names(proto))]
         node = Node(proto, reads, [Tensor(name) for name in proto.output], self.opset)
+        for tensor in node.outputs:
+            tensor.planned_by = node
         self.graph.infer(node)
         self.nodes.append(node)
         self._tensors.update((tensor.name, tensor) for tensor in node.outputs)

@@ -1,20 +1,18 @@
-"""The values of nodes whose operands are known: constants, and shape tensors that are partly symbolic."""
+"""The values of nodes whose operands are constants."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import helper
 
 from dbb_onnx import runtime
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Dim, Size, product, quotient
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files import protos
 from dbb_onnx.graph.excerpt import Excerpt
-from dbb_onnx.graph.facts import PLAIN, Fact, at_least
+from dbb_onnx.graph.facts import PLAIN
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
 
@@ -69,64 +67,3 @@ def _by_runtime(excerpt: Excerpt, opset: int, *operands: Array | None) -> Array:
     except runtime.RunError as error:
         raise Refusal(f"'{output}' cannot be computed: {error}") from error
     return value
-
-
-def _floor_divide(a: Dim, b: Dim) -> Dim:
-    if isinstance(b, Size) and (exact := quotient([a], [b])) is not None:
-        return exact
-    if isinstance(b, Size) or b < 1 or at_least(a, smallest_input=1) < 0:
-        raise Refusal("Div rounds towards zero")
-    return a // b
-
-
-def _equal(a: Dim, b: Dim) -> bool:
-    if isinstance(a, Size) or isinstance(b, Size):
-        size, other = (a, b) if isinstance(a, Size) else (b, a)
-        if size != other and not (isinstance(other, int) and other < 0 <= at_least(size)):
-            raise Refusal("the answer depends on the size")
-    return a == b
-
-
-def _multiply(a: Dim, b: Dim) -> Dim:
-    if any(isinstance(factor, int) and factor < 1 for factor in (a, b)) and (
-        isinstance(a, Size) or isinstance(b, Size)
-    ):
-        raise Refusal("sizes are positive")
-    return a * b
-
-
-def _product(sizes: Array, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
-    if sizes.ndim != 1 or noop_with_empty_axes or any(isinstance(size, int) and size < 1 for size in sizes):
-        raise Refusal("it is no product of sizes")
-    return np.full((1,) * keepdims, product(sizes), object)
-
-
-def _cast(data: Array, to: int, **_: Any) -> Array:
-    if to not in (TensorProto.INT64, TensorProto.INT32):
-        raise Refusal("sizes are integers")
-    return data
-
-
-# Only their first operand may be symbolic.
-_PICKING = ("Gather", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity")
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    **{op: NUMPY_OPS[op] for op in ("Add", "Sub", "Concat", "Where", *_PICKING)},
-    "Cast": _cast,
-    "ReduceProd": _product,
-    "Div": np.frompyfunc(_floor_divide, 2, 1),
-    "Equal": np.frompyfunc(_equal, 2, 1),
-    "Mul": np.frompyfunc(_multiply, 2, 1),
-}
-
-
-def evaluate_sizes(node: Node, dtype: int) -> Fact | None:
-    """The result of arithmetic on symbolic sizes, where it can be told."""
-    if node.op not in _ON_SIZES or any(
-        tensor.fact.sizes is not None for tensor in node.operands[1:] if node.op in _PICKING
-    ):
-        return None
-    try:
-        operands = [tensor.fact.symbolic_value() if tensor.name else None for tensor in node.operands]
-        return Fact.of(np.asarray(_ON_SIZES[node.op](*operands, **node.attributes), object), dtype)
-    except (Refusal, *MISFITS):
-        return None

@@ -36,6 +36,7 @@ class Context:
         self._names.update(node.name for graph in graphs for node in graph.node)
         self._names.update(value.name for graph in graphs for value in graph.value_info)
         self._repeats: Counter[str] = Counter()
+        self.unsteady: set[str] = set()  # values carried by a Loop whose rank may change from step to step
 
         # Tensors that training updates are no constants, and the training graphs may read any tensor.
         bindings = [b for info in model.training_info for b in (*info.initialization_binding, *info.update_binding)]

@@ -1,5 +1,6 @@
 """What is known about a tensor before the model runs."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
 from dbb_onnx.algebra.lazy import Array, Lazy
-from dbb_onnx.algebra.size import Dim, Shape, Size, is_static, unknown
+from dbb_onnx.algebra.size import Dim, Shape, guess, input_size, is_static, unknown
 from dbb_onnx.errors import Refusal
 
 REALS = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE})
@@ -81,29 +82,26 @@ def declared(declaration: TypeProto) -> tuple[int, list[int | None] | None]:
     return tensor.elem_type, [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
 
 
-def input_fact(declaration: TypeProto, given: tuple[int, ...] | None = None) -> Fact:
+def input_fact(declaration: TypeProto, likely: Sequence[int] = ()) -> Fact:
     """Each symbolic axis gets a symbol of its own: runtimes do not hold equal names to equal sizes."""
     dtype, dims = declared(declaration)
-    if dims is None and given is None:
+    if dims is None and not likely:
         return Fact(dtype)
-    dims = [None] * len(given or ()) if dims is None else dims
-    likely = given or _likely_shape(dims)
-    return Fact(dtype, tuple(dim or unknown(size) for dim, size in zip(dims, likely, strict=True)))
+    dims = [None] * len(likely) if dims is None else dims
+    sizes = zip(dims, likely or likely_shape(dims), strict=True)
+    return Fact(dtype, tuple(dim or input_size(size) for dim, size in sizes))
 
 
-def hinted_fact(declaration: TypeProto) -> Fact:
-    """From a declaration that no runtime enforces. Its type and rank stay true when its sizes go stale."""
-    dtype, dims = declared(declaration)
-    if dims is None:
-        return Fact(dtype)
-    return Fact(dtype, tuple(unknown(dim or size) for dim, size in zip(dims, _likely_shape(dims), strict=True)))
-
-
-def _likely_shape(dims: list[int | None]) -> tuple[int, ...]:
+def likely_shape(dims: Sequence[int | None]) -> tuple[int, ...]:
     """One photograph, or a feature map of about as many numbers."""
     channels = max((dim for dim in dims[1:] if dim), default=3)
     side = 64 if len(dims) < 4 else 32 if len(dims) > 4 else 224 if channels <= 4 else 56 if channels <= 128 else 16
-    return tuple(1 if axis == 0 else side for axis in range(len(dims)))
+    return tuple(dim or (1 if axis == 0 else side) for axis, dim in enumerate(dims))
+
+
+def of_rank(dtype: int, likely: Iterable[Dim]) -> Fact:
+    """A tensor whose sizes are unknown, but are likely to be these."""
+    return Fact(dtype, tuple(unknown(guess(size)) for size in likely))
 
 
 def with_size(fact: Fact, axis: int, size: Dim) -> Fact:
@@ -111,7 +109,3 @@ def with_size(fact: Fact, axis: int, size: Dim) -> Fact:
     shape = list(fact.dims)
     shape[axis] = size
     return Fact(fact.dtype, tuple(shape))
-
-
-def at_least(dim: Dim, smallest_input: int = 0) -> int:
-    return dim.at(smallest_input) if isinstance(dim, Size) else int(dim)

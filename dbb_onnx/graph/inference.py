@@ -8,22 +8,27 @@ from contextlib import suppress
 from math import prod
 
 import numpy as np
-from onnx import NodeProto, TensorProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
+from onnx import TensorProto
 
 from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Lazy
-from dbb_onnx.algebra.size import Dim, Shape, Size, disputed, is_static, product, unknown
+from dbb_onnx.algebra.size import Shape, Size, is_static, newest_unknown, next_serial, product, require, substituted
 from dbb_onnx.errors import Disputed, InputError, Refusal
-from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import operators
-from dbb_onnx.graph.constants import MISFITS, NEVER_FOLDED, evaluate_sizes, evaluator, is_quick
-from dbb_onnx.graph.facts import INDICES, PLAIN, READABLE, SMALL, Fact
+from dbb_onnx.graph import onnx_inference, operators
+from dbb_onnx.graph.concrete import demands
+from dbb_onnx.graph.constants import MISFITS, NEVER_FOLDED, evaluator, is_quick
+from dbb_onnx.graph.facts import INDICES, PLAIN, READABLE, SMALL, Fact, of_rank
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
 from dbb_onnx.graph.shapes import SHAPE_RULES
+from dbb_onnx.graph.size_values import evaluate_sizes
 from dbb_onnx.graph.validity import Invalid, check_operands
 
+# ONNX's inference is wrong about these in places, or stricter than onnxruntime, so its answer is held against ours.
+_CONTESTED = frozenset(
+    {"ConvTranspose", "AveragePool", "MaxPool", "LpPool", "Resize", "Upsample", "Range", "Einsum", "PRelu"}
+)
 # Their results can be of any size, however small their operands.
 _GROWING = frozenset({"ConstantOfShape", "Expand", "Pad", "Range", "Tile"})
 _SIZED_BY_VALUES = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
@@ -33,7 +38,7 @@ _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value
 class Inference:
     def __init__(self, opset: int, storage: Storage) -> None:
         self.opset, self.storage = opset, storage
-        self.has_disputes = False  # ONNX's inference is wrong about some size in this model
+        self.lessons = 0  # how often a size has turned out to have a minimum, after which more can be proved
         self._answers: dict[Hashable, list[Fact]] = {}
         self._interned: dict[tuple[int, Shape | None], Fact] = {}
 
@@ -52,20 +57,35 @@ class Inference:
         attributes = node.proto.attribute
         if node.op == "Constant" and attributes and prod(attributes[0].t.dims) > SMALL:
             return [self.stored(attributes[0].t)]
-        facts = [tensor.fact for tensor in node.inputs]
         given = [tensor.fact if tensor.name else None for tensor in node.inputs]
         key = (node.op, len(node.outputs), *given, *[attribute.SerializeToString() for attribute in attributes])
         if answer := self._answers.get(key):
             return answer
+        start, node.is_disputed = next_serial(), False
         try:
             answer = [self._intern(fact) for fact in self._work_out(node)]
         except Invalid as why:
             node.obstacle = why.with_traceback(None)
             return [UNKNOWN] * len(node.outputs)
         # A size that was made up for this node says nothing about the next one like it.
-        if _symbols(answer) <= _symbols(facts):
+        if not node.is_disputed and all(newest_unknown(fact.shape or ()) < start for fact in answer):
             self._answers[key] = answer
         return answer
+
+    def learn(self, node: Node) -> None:
+        """From a node that every run goes through: sizes at which it would fail need not be allowed for."""
+        learned = False
+        if node.op == "Conv" and not node.obstacle:  # which onnxruntime refuses to make empty
+            learned = any([require(length, 1) for length in (node.facts[0].shape or ())[2:]])  # noqa: C419
+        elif node.op in operators.BROADCASTING and not is_static(node.facts[0].shape or ()):
+            for pair in demands(node):
+                for size, other in (pair, pair[::-1]):
+                    if isinstance(size, Size) and (symbol := size.symbol) and not size.number and symbol.least == 0:
+                        beside_zero = substituted(other, {symbol: 0})
+                        learned |= isinstance(beside_zero, int) and beside_zero > 1 and require(size, 1)
+        if learned:
+            self.lessons += 1
+            self._answers.clear()
 
     def _intern(self, fact: Fact) -> Fact:
         return fact if fact.is_known else self._interned.setdefault((fact.dtype, fact.shape), fact)
@@ -84,7 +104,7 @@ class Inference:
         if node.op == "Identity":
             return operands
         if node.op == "Squeeze" and (node.attributes.get("axes") == [] or (0,) in [f.shape for f in operands[1:]]):
-            self.has_disputes = True  # onnxruntime drops every axis of size one, and ONNX none
+            node.is_disputed = True  # onnxruntime drops every axis of size one, and ONNX none
             return [Fact(operands[0].dtype)]
         if node.op == "CastLike" and operands[0].constant and {fact.dtype for fact in operands} <= PLAIN:
             data, like = operands
@@ -100,7 +120,7 @@ class Inference:
                     fact = Fact.of(Lazy(evaluator(node, self.opset), *arguments).get())
                     return [fact if fact.dtype in READABLE else Fact(fact.dtype, fact.shape)]
 
-        facts = self._by_rule(node) or self._by_onnx(node)
+        facts = self._by_rule(node) or onnx_inference.believed(node, self.opset)
         if constant and node.op in _SIZED_BY_VALUES and operands[0].elements <= SMALL**2:
             with suppress(Refusal):
                 values = [Lazy(evaluator(node, self.opset, index), *arguments).get() for index in range(len(facts))]
@@ -139,77 +159,39 @@ class Inference:
                 return self.stored(value)
             if name in _CONSTANT_TYPES:
                 return Fact.of(np.array(value, _CONSTANT_TYPES[name]))
-        return self._by_onnx(node)[0]
+        return onnx_inference.believed(node, self.opset)[0]
 
     def _by_rule(self, node: Node) -> list[Fact] | None:
         if node.op not in SHAPE_RULES:
             return None
+        is_contested = node.op in _CONTESTED
         try:
-            shape = SHAPE_RULES[node.op](node)
-            dtype = node.inputs[1 if node.op == "Where" else 0].fact.dtype
-            if node.op in operators.COMPARISONS:
-                dtype = TensorProto.BOOL
-            elif node.op == "ConstantOfShape":
-                dtype = node.attributes["value"].data_type if node.attributes else TensorProto.FLOAT
+            fact = Fact(_element_type(node), SHAPE_RULES[node.op](node))
         except Disputed:
-            shape, dtype = tuple(map(disputed, node.inputs[0].fact.dims)), node.inputs[0].fact.dtype
+            fact, is_contested = of_rank(_element_type(node), node.inputs[0].fact.dims), True
         except Refusal:
             return None
         except MISFITS as error:
             raise Invalid(error) from error
-        self.has_disputes |= any(isinstance(dim, Size) and dim.symbol.is_disputed for dim in shape)
-        if any(isinstance(dim, int) and dim < 0 for dim in shape):
-            return None
-        return [Fact(dtype, shape), *(self._by_onnx(node)[1:] if len(node.outputs) > 1 else ())]
-
-    def _by_onnx(self, node: Node) -> list[Fact]:
-        names: dict[Size, str] = {}
-        types, data = {}, {}
-        proto = NodeProto(input=[t.name for t in node.operands], output=[t.name for t in node.outputs])
-        protos.copy_fields(node.proto, proto, {"input", "output", "domain", "name", "doc_string"})
-        try:
-            for tensor in (tensor for tensor in node.operands if tensor.name):
-                fact = tensor.fact
-                dims = [names.setdefault(d, f"d{len(names)}") if isinstance(d, Size) else d for d in fact.shape or ()]
-                types[tensor.name] = helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else dims)
-                if fact.constant and fact.elements <= (SMALL if fact.dtype in INDICES else 8):
-                    data[tensor.name] = numpy_helper.from_array(fact.value())
-            found = shape_inference.infer_node_outputs(
-                defs.get_schema(node.op, self.opset),
-                proto,
-                types,
-                data,
-                opset_imports=[helper.make_opsetid("", self.opset)],
+        if any(isinstance(dim, int) and not 0 <= dim < 2**63 for dim in fact.dims):
+            raise Invalid("its result would have a negative or endless size")
+        if is_contested:
+            claim = onnx_inference.claimed(node, self.opset)[0].shape
+            node.is_disputed = claim is not None and (
+                len(claim) != len(fact.dims)
+                or any(isinstance(a, int) and a != b for a, b in zip(claim, fact.dims, strict=True))
             )
-        except (shape_inference.InferenceError, checker.ValidationError) as error:
-            if all(tensor.fact.dtype for tensor in node.operands if tensor.name):  # else that is what it objects to
-                raise Invalid(str(error).partition("\n")[0]) from error
-            return [UNKNOWN] * len(node.outputs)
-        except (Refusal, RuntimeError, ValueError):
-            return [UNKNOWN] * len(node.outputs)
-        sizes = {name: size for size, name in names.items()}
-        return [_decode(found.get(tensor.name, TypeProto()), sizes) for tensor in node.outputs]
+        return [fact, *(onnx_inference.believed(node, self.opset)[1:] if len(node.outputs) > 1 else ())]
+
+
+def _element_type(node: Node) -> int:
+    """Of the first result of a node that has a shape rule."""
+    if node.op in operators.COMPARISONS:
+        return TensorProto.BOOL
+    if node.op == "ConstantOfShape":
+        return int(node.attributes["value"].data_type) if node.attributes else TensorProto.FLOAT
+    return node.inputs[1 if node.op == "Where" else 0].fact.dtype
 
 
 def _is_readable(fact: Fact) -> bool:
     return fact.shape is not None and is_static(fact.shape) and fact.dtype in READABLE
-
-
-def _decode(found: TypeProto, sizes: dict[str, Size]) -> Fact:
-    tensor = found.tensor_type
-    if not tensor.HasField("shape"):
-        return Fact(tensor.elem_type)
-    dims: list[Dim] = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else sizes.get(dim.dim_param) or unknown()
-        for dim in tensor.shape.dim
-    ]
-    return Fact(tensor.elem_type, tuple(dims))
-
-
-def _symbols(facts: list[Fact]) -> set[object]:
-    found: set[object] = set()
-    for fact in facts:
-        if fact.constant is None:
-            dims = (fact.shape or ()) if fact.sizes is None else fact.sizes.flat
-            found.update(dim.symbol for dim in dims if isinstance(dim, Size))
-    return found

@@ -6,7 +6,7 @@ Its importer and exporter drop or change parts of a model, so `view.Graph` build
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -19,6 +19,9 @@ from dbb_onnx.errors import Refusal
 from dbb_onnx.files.protos import CONTROL_FLOW, STANDARD_DOMAINS
 from dbb_onnx.graph import operators
 from dbb_onnx.graph.facts import Fact
+
+if TYPE_CHECKING:
+    from dbb_onnx.graph.view import Graph
 
 UNKNOWN = Fact()
 
@@ -37,6 +40,7 @@ class Tensor(_ByIdentity, gs.Variable):
     protected = False  # must keep its name and stay computed: an output, or named by the user
     from_data = True  # depends on the values of the model's inputs, and not only on their sizes
     successor: "Tensor | None" = None  # the equal tensor that its readers were handed over to
+    planned_by: "Node | None" = None  # the node of a rewrite that would compute it
 
     def __init__(self, name: str, fact: Fact = UNKNOWN) -> None:
         self.name: str = name
@@ -157,9 +161,14 @@ class Node(_ByIdentity, gs.Node):
     obstacle: Refusal | None = None  # why no rule may touch it
     edited = False  # its tensors differ from those that its proto names
     is_attached = False
+    is_disputed = False  # ONNX's inference gives its result a size that onnxruntime may not
+    depth = 0  # no less than that of any node that it reads
 
     def __init__(self, proto: NodeProto, inputs: list[Tensor], outputs: list[Tensor], opset: int) -> None:
         self.proto, self.arity, self.inputs, self.outputs = proto, len(proto.input), inputs, outputs
+        self.evidence: list[object] = []  # from which `facts` and `bodies` were worked out
+        self.facts: list[Fact] = []
+        self.bodies: list[Graph] = []
         self.op, self.domain = proto.op_type, proto.domain or None
         self.name = proto.name if isinstance(proto.name, str) else ""  # bytes, if it is not UTF-8
         if proto.domain in STANDARD_DOMAINS:
@@ -180,6 +189,9 @@ class Node(_ByIdentity, gs.Node):
 
     def touch(self) -> None:
         self.edited = True
+        if self.has_bodies:  # its proto may be another by now
+            self.evidence = []
+            self.__dict__.pop("attributes", None)
         if self.call:
             self.call.intact = False
 

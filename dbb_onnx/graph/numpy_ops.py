@@ -11,22 +11,21 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Size
+from dbb_onnx.algebra.size import Size, least
+from dbb_onnx.algebra.size_functions import END
 from dbb_onnx.errors import Disputed, Refusal
 
-END = 2**31 - 1  # a Slice bound from here on means "to the edge"
 
-
-def slices(rank: int, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> dict[int, tuple[Any, Any, int]]:
+def slices(rank: int, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> dict[int, tuple[Any, Any, Any]]:
     """A Slice's start, end and step for each axis that it names."""
     axes = range(len(starts)) if axes is None else axes
     steps = [1] * len(starts) if steps is None else steps
-    if any(step < 0 and not isinstance(end, Size) and end >= END for end, step in zip(ends, steps, strict=True)):
+    if any(least(step) < 0 and least(end) >= END for end, step in zip(ends, steps, strict=True)):
         raise Disputed("runtimes differ on a backward Slice to the largest end")
     if 0 in steps or len({range(rank)[axis] for axis in axes}) != len(starts):
         raise ValueError("a Slice needs distinct axes, and steps other than zero")
     return {
-        int(axis) % rank: (start, end, int(step))
+        int(axis) % rank: (start, end, step if isinstance(step, Size) else int(step))
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
     }
 
@@ -48,7 +47,7 @@ def pad_value(
 ) -> float:
     if mode != "constant":
         raise Refusal(f"it pads in {mode} mode")
-    return value if constant_value is None or not constant_value.size else float(constant_value.item())
+    return value if constant_value is None or not constant_value.size else constant_value.item()
 
 
 def _slice(data: Array, *inputs: Any, **attributes: Any) -> Array:

@@ -29,6 +29,25 @@ REARRANGING = frozenset(
         "Concat",
     }
 )
+REDUCTIONS = frozenset(
+    f"Reduce{kind}" for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
+)
+BROADCASTING = COMPARISONS | {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sum", "Mean", "Max", "Min", "PRelu", "Where", "And", "Or", "Xor"),
+    *("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+}
+# Their first result has the type and shape of their first operand.
+SAME_SHAPE = frozenset(
+    {
+        *("Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Swish", "HardSwish", "HardSigmoid", "Sigmoid"),
+        *("Softplus", "Softsign", "ThresholdedRelu", "Shrink", "Clip", "Abs", "Neg", "Sign", "Not", "BitwiseNot"),
+        *("Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Floor", "Ceil", "Round", "Sin", "Cos", "Tan", "Asin", "Acos"),
+        *("Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Softmax", "LogSoftmax", "Hardmax", "CumSum"),
+        *("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LpNormalization"),
+        *("MeanVarianceNormalization", "LRN", "Scatter", "ScatterElements", "ScatterND", "Trilu", "ReverseSequence"),
+        "RotaryEmbedding",
+    }
+)
 POINTWISE = frozenset(
     {
         *("Add", "Sub", "Mul", "Div", "Pow", "Cast", "Clip", "Erf", "Tanh", "Softplus", "Sigmoid", "HardSigmoid"),

@@ -1,25 +1,28 @@
-"""Output shapes for the operators that do arithmetic on sizes, where ONNX's own inference gives up on symbols.
+"""The shapes of results, for operators that do arithmetic on sizes or on which ONNX's inference is wrong.
 
-A rule returns the shape of the first output, or raises `Refusal` to leave the node to ONNX.
+A rule returns the shape of the first output, as onnxruntime computes it. It raises `Refusal` if it cannot tell, and
+`ValueError` if the operands do not fit.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from math import ceil
 from typing import Any
 
 import numpy as np
 
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.size import Dim, Shape, Size, disputed, guess, is_static, product, quotient, unknown, volume
+from dbb_onnx.algebra.size import Dim, Shape, Size, guess, is_static, least, product, unknown, volume
+from dbb_onnx.algebra.size_functions import broadcast, broadcast_shapes, divide, maximum, sliced, unless_zero
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.facts import at_least
+from dbb_onnx.graph.facts import INDICES
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.numpy_ops import END, margins, slices
-from dbb_onnx.graph.operators import COMPARISONS
+from dbb_onnx.graph.numpy_ops import margins, slices
+from dbb_onnx.graph.operators import BROADCASTING, SAME_SHAPE
 from dbb_onnx.graph.windows import read_window
 
 # Operators that keep the order of the elements.
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+HIGHEST_RANK = 32
 
 
 def _values(tensors: Sequence[Tensor]) -> list[Any]:
@@ -28,33 +31,31 @@ def _values(tensors: Sequence[Tensor]) -> list[Any]:
     return [tensor.fact.symbolic_value().tolist() if tensor.name else None for tensor in tensors]
 
 
-def _target(tensor: Tensor) -> list[Dim]:
+def _target(tensor: Tensor, likely: Sequence[Dim] = ()) -> list[Dim]:
     """A shape given as a tensor. If its value is unknown, its length still tells the rank."""
     if tensor.fact.is_small:
         return list(tensor.fact.symbolic_value().ravel().tolist())
     (rank,) = tensor.fact.dims
-    if isinstance(rank, Size) or rank > 32:
+    if isinstance(rank, Size) or rank > HIGHEST_RANK:
         raise Refusal("the rank is unknown")
-    return [unknown() for _ in range(rank)]
+    likely = [1] * rank + list(likely)
+    return [unknown(guess(size)) for size in likely[len(likely) - rank :]]
 
 
-def _broadcast(a: Sequence[Dim], b: Sequence[Dim]) -> Shape:
-    rank = max(len(a), len(b))
-    return tuple(map(_broadcast_dim, [1] * (rank - len(a)) + [*a], [1] * (rank - len(b)) + [*b]))
+def _broadcast(*shapes: Sequence[Dim]) -> Shape:
+    for axis in range(1, max(map(len, shapes)) + 1):
+        _check_equal([shape[-axis] for shape in shapes if len(shape) >= axis and shape[-axis] != 1])
+    return broadcast_shapes(*shapes)
 
 
-def _broadcast_dim(a: Dim, b: Dim) -> Dim:
-    if a == b or 1 in (a, b):
-        return b if a == 1 else a
-    if isinstance(a, Size) and isinstance(b, Size):
-        return unknown(max(guess(a), guess(b)))
-    if isinstance(a, int) and isinstance(b, int):
-        raise ValueError(f"sizes {a} and {b} do not broadcast")
-    return b if isinstance(a, Size) else a
+def _check_equal(dims: Sequence[Dim]) -> None:
+    if len(numbers := {dim for dim in dims if isinstance(dim, int)}) > 1:
+        raise ValueError(f"sizes {min(numbers)} and {max(numbers)} do not fit each other")
 
 
 def _elementwise(node: Node) -> Shape:
-    return reduce(_broadcast, (tensor.fact.dims for tensor in node.operands))
+    shapes = {tensor.fact.dims for tensor in node.operands}
+    return _broadcast(*shapes) if len(shapes) > 1 else shapes.pop()
 
 
 def _windowed(node: Node) -> Shape:
@@ -67,73 +68,116 @@ def _windowed(node: Node) -> Shape:
     try:
         window = read_window(node)
     except Refusal:
-        if is_same and node.op.endswith("Pool"):  # ONNX's inference cannot be trusted with these either
-            return (batch, channels, *map(disputed, lengths))
-        raise
+        return (batch, channels, *_unplaced(node, lengths))
     sizes = windows.outputs(window, tuple(lengths))
     if node.op != "Conv" and is_same and any(axis.dilation > 1 for axis in window):
-        sizes = tuple(map(disputed, sizes))  # onnxruntime leaves the dilation out of the padding
+        sizes = tuple(unknown(guess(size)) for size in sizes)  # onnxruntime leaves the dilation out of the padding
     # onnxruntime may pool once where the window is larger than the input.
-    sizes = tuple(disputed(1) if isinstance(size, int) and size < 1 else size for size in sizes)
+    sizes = tuple(unknown(1) if isinstance(size, int) and size < 1 else size for size in sizes)
     if ceil_mode:  # ONNX's inference may count a last window that starts in the padding
         plain = read_window(node, honour_ceil_mode=False)
         counted = [
             (length + axis.extra + axis.stride - 1) // axis.stride for axis, length in zip(plain, lengths, strict=True)
         ]
-        sizes = tuple(a if a == b else disputed(a) for a, b in zip(sizes, counted, strict=True))
+        sizes = tuple(a if a == b else unknown(guess(a)) for a, b in zip(sizes, counted, strict=True))
     return (batch, channels, *sizes)
+
+
+def _unplaced(node: Node, lengths: Sequence[Dim]) -> list[Dim]:
+    """The lengths behind a window whose place is not known."""
+    attributes, count = node.attributes, len(lengths)
+    strides, is_same = attributes.get("strides") or [1] * count, attributes.get("auto_pad", "").startswith("SAME")
+    if node.op == "Conv" and is_same:
+        return [(length + (stride - 1)) // stride for length, stride in zip(lengths, strides, strict=True)]
+    if node.op != "ConvTranspose":
+        return [unknown(guess(length)) for length in lengths]
+    if len(given := attributes.get("output_shape", ())) == count:
+        return list(given)
+    # SAME gives the length times the stride, but onnxruntime stops at what the kernel reaches.
+    is_plain = is_same and not given and not any(attributes.get("output_padding", ()))
+    sizes = zip(lengths, strides, node.inputs[1].fact.dims[2:], strict=True)
+    return [
+        length * stride if is_plain and least(taps) >= stride else unknown(guess(length) * stride)
+        for length, stride, taps in sizes
+    ]
 
 
 def _pad(node: Node) -> Shape:
     dims = node.inputs[0].fact.dims
     pads, axes = (_values([tensor])[0] if tensor else None for tensor in (node.operand(1), node.operand(3)))
-    amounts = margins(len(dims), pads or node.attributes.get("pads", ()), axes=axes)
+    amounts = margins(len(dims), pads or node.attributes.get("pads", ()), axes=_numbers(axes))
     return tuple(dim + before + after for dim, (before, after) in zip(dims, amounts, strict=True))
 
 
+def _numbers(axes: Sequence[Dim] | None) -> Sequence[Dim] | None:
+    if axes is not None and not is_static(axes):
+        raise Refusal("its axes are unknown")
+    return axes
+
+
 def _slice(node: Node) -> Shape:
-    dims = list(node.inputs[0].fact.dims)
-    for axis, bounds in slices(len(dims), *_values(node.operands[1:]), **node.attributes).items():
-        dims[axis] = _sliced(dims[axis], *bounds)
+    dims, operands = list(node.inputs[0].fact.dims), node.operands[1:]
+    if all(tensor.fact.is_small for tensor in operands if tensor.name):
+        values = _values(operands)
+        _numbers(values[2] if len(values) > 2 else None)
+        for axis, bounds in slices(len(dims), *values, **node.attributes).items():
+            dims[axis] = sliced(dims[axis], *bounds)
+        return tuple(dims)
+    given = node.operand(3)
+    for axis in map(guess, _numbers(_values([given])[0] if given else range(len(_target(operands[0])))) or ()):
+        dims[axis] = unknown(guess(dims[axis]))
     return tuple(dims)
-
-
-def _sliced(length: Dim, start: Dim, end: Dim, step: int) -> Dim:
-    if isinstance(length, int) and isinstance(start, int) and isinstance(end, int):
-        return len(range(length)[max(start, -length) : end : step])
-    edges = [_edge(length, bound) for bound in (start, end)]
-    if step > 0 and edges[0] is not None and edges[1] is not None:
-        count = (edges[1] - edges[0] + (step - 1)) // step
-        if at_least(count) >= 0:
-            return count
-    return unknown(len(range(guess(length))[guess(start) : guess(end) : step]))
-
-
-def _edge(length: Dim, bound: Dim) -> Dim | None:
-    """Where a Slice bound falls, if it is clamped at no size."""
-    if isinstance(bound, Size):
-        gap = length - bound if isinstance(length, Size) else None
-        return bound if isinstance(gap, int) and gap >= 0 and at_least(bound) >= 0 else None
-    if bound >= END:
-        return length
-    return None if abs(bound) > at_least(length) else length + bound if bound < 0 else bound
 
 
 def _concat(node: Node) -> Shape:
     columns = list(zip(*(tensor.fact.dims for tensor in node.operands), strict=True))
+    joined = range(len(columns))[node.attributes["axis"]]
+    for column in columns[:joined] + columns[joined + 1 :]:
+        _check_equal(column)
     dims = [next((dim for dim in column if isinstance(dim, int)), column[0]) for column in columns]
-    dims[node.attributes["axis"]] = sum(columns[node.attributes["axis"]])
+    dims[joined] = sum(columns[joined])
     return tuple(dims)
 
 
 def _reshape(node: Node) -> Shape:
-    target, dims = _target(node.inputs[1]), node.inputs[0].fact.shape
-    if not node.attributes.get("allowzero"):
-        target = [(dims[axis] if dims else unknown()) if dim == 0 else dim for axis, dim in enumerate(target)]
-    if -1 in target:
-        rest = _missing(dims, [dim for dim in target if dim != -1]) if dims is not None else unknown()
-        target[target.index(-1)] = rest
-    return tuple(target)
+    """A size in the target may turn out to be 0, which copies the input's, or -1, which takes the rest."""
+    dims, copies = node.inputs[0].fact.shape, not node.attributes.get("allowzero")
+    if not node.inputs[1].fact.is_small:
+        return tuple(_target(node.inputs[1], _alike(dims or (), guess(node.inputs[1].fact.dims[0]))))
+    target = _target(node.inputs[1])
+    if target.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in target):
+        raise ValueError("its target is no shape")
+    proved = [_as_asked(size, axis, dims, copies) for axis, size in enumerate(target)]
+    shape = [unknown(max(1, guess(size))) if own is None else own for size, own in zip(target, proved, strict=True)]
+    if dims is None:
+        return tuple(shape)
+    symbolic = [axis for axis, size in enumerate(shape) if isinstance(size, Size)]
+    if -1 in target or len(symbolic) == 1:  # the number of elements tells that one
+        axis = target.index(-1) if -1 in target else symbolic[0]
+        others = product(shape[:axis] + shape[axis + 1 :])
+        rest = divide(product(dims), others)
+        if others != 0 and (isinstance(rest, int) or shape[axis] != target[axis]):
+            shape[axis] = rest
+    _check_equal([product(dims), product(shape)])
+    return tuple(shape)
+
+
+def _as_asked(size: Dim, axis: int, dims: Shape | None, copies: bool) -> Dim | None:
+    """What one entry of a Reshape's target comes to. None if that depends on the other entries, or is not known."""
+    if dims is not None and dims[axis : axis + 1] == (size,):
+        return size
+    if least(size) < 0:
+        return None
+    if least(size) > 0 or not copies:
+        return size
+    if dims is None:
+        return None
+    return unless_zero(size, dims[axis]) if axis < len(dims) or size == 0 else size
+
+
+def _alike(dims: Shape, rank: int) -> list[Dim]:
+    """As many elements in so many axes, so that a guess does not grow from one Reshape to the next."""
+    return [volume(dims[: 1 - rank or None]), *dims[1 - rank :]][:rank] if len(dims) > rank else list(dims)
 
 
 def _transpose(node: Node) -> Shape:
@@ -146,40 +190,58 @@ def _flatten(node: Node) -> Shape:
     return product(dims[:axis]), product(dims[axis:])
 
 
-def _missing(whole: Shape, given: list[Dim]) -> Dim:
-    """The size that makes up the volume of `whole`."""
-    if 0 in whole:
-        return 0
-    exact = quotient(whole, given)
-    return unknown(volume(whole) // volume(given)) if exact is None else exact
-
-
 def _matmul(node: Node) -> Shape:
     left, right = (tensor.fact.dims for tensor in node.operands)
-    if min(len(left), len(right)) < 2:
-        raise Refusal("left to ONNX")
-    if is_static((left[-1], right[-2])) and left[-1] != right[-2]:
-        raise ValueError(f"it multiplies rows of {left[-1]} by columns of {right[-2]}")
-    return (*_broadcast(left[:-2], right[:-2]), left[-2], right[-1])
+    inner = right[-2] if len(right) > 1 else right[0]
+    if is_static((left[-1], inner)) and left[-1] != inner:
+        raise ValueError(f"it multiplies rows of {left[-1]} by columns of {inner}")
+    return (*_broadcast(left[:-2], right[:-2]), *left[-2:-1], *right[1:][-1:])
+
+
+def _einsum(node: Node) -> Shape:
+    """A label of size one is broadcast."""
+    operands, arrow, result = node.attributes["equation"].replace(" ", "").partition("->")
+    sizes: dict[str, Dim] = {}
+    unnamed: Shape = ()
+    for labels, tensor in zip(operands.split(","), node.operands, strict=True):
+        (before, _, after), dims = labels.partition("..."), tensor.fact.dims
+        end = len(dims) - len(after)
+        unnamed = _broadcast(unnamed, dims[len(before) : end])
+        for label, size in zip(before + after, dims[: len(before)] + dims[end:], strict=True):
+            sizes[label] = broadcast(sizes.get(label, 1), size)
+    if not arrow:
+        result = "..." + "".join(sorted(label for label in sizes if operands.count(label) == 1))
+    before, dots, after = result.partition("...")
+    if not sizes.keys() >= set(before + after):
+        raise ValueError("its result has a label that no operand has")
+    return (*(sizes[label] for label in before), *(unnamed if dots else ()), *(sizes[label] for label in after))
 
 
 def _range(node: Node) -> Shape:
-    start, limit, delta = _values(node.operands)
-    if is_static((start, limit, delta)) or (start, delta) != (0, 1) or at_least(limit) < 0:
-        raise Refusal("left to ONNX")
-    return (limit,)
+    if not all(tensor.fact.is_known and tensor.fact.elements == 1 for tensor in node.operands):
+        return (unknown(),)
+    start, limit, delta = (tensor.fact.symbolic_value().item() for tensor in node.operands)
+    if node.inputs[0].fact.dtype not in INDICES:  # runtimes subtract in either precision
+        spans = limit - start, float(np.float32(limit) - np.float32(start))
+        counts = {max(0, ceil(span / delta)) for span in spans}
+        return (counts.pop() if len(counts) == 1 else unknown(max(counts)),)
+    if isinstance(delta, Size):
+        return (unknown(max(0, guess(limit - start) // (guess(delta) or 1))),)
+    span = limit - start if delta > 0 else start - limit
+    return (maximum((span + (abs(delta) - 1)) // abs(delta), 0),)
 
 
 def _resize(node: Node) -> Shape:
     dims, attributes = list(node.inputs[0].fact.dims), node.attributes
     axes, sizes = attributes.get("axes", range(len(dims))), node.operand(3)
+    given = [dims[axis] for axis in axes]
     if sizes and attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch":
-        resized = _target(sizes)
+        resized = _target(sizes, given)
     elif sizes or attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        resized = [disputed(dims[axis]) for axis in axes]
+        resized = [unknown(guess(dim)) for dim in given]
     else:
         scales = attributes.get("scales") or _values([node.operand(2) or node.inputs[1]])[0] or ()
-        resized = [_scaled(dims[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
+        resized = [_scaled(dim, scale) for dim, scale in zip(given, scales, strict=True)]
     for axis, size in zip(axes, resized, strict=True):
         dims[axis] = size
     return tuple(dims)
@@ -190,19 +252,17 @@ def _scaled(dim: Dim, scale: float) -> Dim:
         return dim * int(scale)
     # onnxruntime multiplies in float32 and ONNX in float64, so 10 times 0.7 is 7 for one and 6 for the other.
     size = int(np.float32(guess(dim)) * np.float32(scale))
-    return unknown(size) if isinstance(dim, Size) else size if size == int(dim * scale) else disputed(size)
+    return size if isinstance(dim, int) and size == int(dim * scale) else unknown(size)
 
 
 SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "Pow"), _elementwise),
+    **dict.fromkeys(BROADCASTING, _elementwise),
+    **dict.fromkeys(SAME_SHAPE, lambda node: node.inputs[0].fact.dims),
     **dict.fromkeys(("Conv", "ConvTranspose", "AveragePool", "MaxPool", "LpPool"), _windowed),
-    **dict.fromkeys(
-        ("Relu", "Clip", "Sigmoid", "Identity", "BatchNormalization", "ScatterND"),
-        lambda node: node.inputs[0].fact.dims,
-    ),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
-    **dict.fromkeys(COMPARISONS | {"And", "Or", "Xor"}, _elementwise),
     "Concat": _concat,
+    "ConstantOfShape": lambda node: tuple(_target(node.inputs[0])),
+    "Einsum": _einsum,
     "Expand": lambda node: _broadcast(node.inputs[0].fact.dims, _target(node.inputs[1])),
     "Flatten": _flatten,
     "MatMul": _matmul,
@@ -212,19 +272,4 @@ SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
     "Slice": _slice,
     "Transpose": _transpose,
     "Tile": lambda node: tuple(a * b for a, b in zip(node.inputs[0].fact.dims, _target(node.inputs[1]), strict=True)),
-    # These two take their element type from elsewhere than their first operand.
-    "ConstantOfShape": lambda node: tuple(_target(node.inputs[0])),
-    "Where": _elementwise,
 }
-
-
-def baked_sizes(node: Node) -> dict[Size, int]:
-    """The values that symbolic sizes must have for a constant to be reshaped to them, as a trace leaves behind."""
-    if node.op not in ("Reshape", "Expand") or node.obstacle or not node.inputs[0].fact.constant:
-        return {}
-    have, wanted = node.inputs[0].fact.dims, node.inputs[1].fact.sizes
-    if wanted is None or wanted.shape != (len(have),):
-        return {}
-    pairs = [(size, guess(dim)) for size, dim in zip(wanted, have, strict=True) if node.op == "Reshape" or dim != 1]
-    fits = all(isinstance(size, Size) or size == dim for size, dim in pairs)
-    return {size: dim for size, dim in pairs if fits and isinstance(size, Size)}

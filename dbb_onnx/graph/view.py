@@ -4,29 +4,43 @@ The protos that it was read from are never changed.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
-from graphlib import CycleError, TopologicalSorter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
+from dbb_onnx.algebra.size import guess, least
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
-from dbb_onnx.graph import hints
+from dbb_onnx.graph import hints, ordering
+from dbb_onnx.graph.concrete import likely_inputs
 from dbb_onnx.graph.context import Context
-from dbb_onnx.graph.facts import Fact, hinted_fact, input_fact
-from dbb_onnx.graph.nodes import Call, Node, Tensor
+from dbb_onnx.graph.control_flow import read_bodies
+from dbb_onnx.graph.facts import Fact, declared, input_fact, likely_shape, of_rank
+from dbb_onnx.graph.nodes import UNKNOWN, Call, Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.twins import Twins
+from dbb_onnx.graph.validity import Invalid
 
 T = TypeVar("T")
+ROOMY = 8  # times the shortest input that runs: the likely length, where the usual one is too short
 
 
 class Graph:
-    def __init__(self, proto: GraphProto, context: Context, outer: "Graph | None" = None, place: str = "") -> None:
-        self.proto, self.context, self.outer = proto, context, outer
+    def __init__(
+        self,
+        proto: GraphProto,
+        context: Context,
+        outer: "Graph | None" = None,
+        owner: Node | None = None,
+        place: str = "",
+        given: Mapping[str, Fact] | None = None,
+    ) -> None:
+        """A subgraph belongs to its `owner`, a node of `outer`. It is `given` the facts of what comes from there."""
+        self.proto, self.context, self.outer, self.owner = proto, context, outer, owner
         self.place = place  # tells it from the model's other graphs
+        self._given = given or {}
         self.tensors: dict[str, Tensor] = {}
         self.removed: list[Node] = []
         self._nodes: list[Node] = []
@@ -46,12 +60,18 @@ class Graph:
         for value in proto.output:
             self._find(value.name, "The graph's output list").protected = True
         self.infer_all()
+        if not outer:
+            self._lengthen_guesses()
 
     def _read_inputs(self) -> None:
         context, overridable = self.context, set(self.context.trainable)
+        likely = {} if self.outer else likely_inputs(self.proto.input, context.input_shapes)
         for value in self.proto.input:
-            given = context.input_shapes.get(value.name)
-            self._define(value.name).fact = hinted_fact(value.type) if self.outer else input_fact(value.type, given)
+            if self.outer:
+                fact = self._given.get(value.name, UNKNOWN)
+                self._define(value.name).fact = Fact(fact.dtype or declared(value.type)[0], fact.shape)
+            else:
+                self._define(value.name).fact = input_fact(value.type, likely[value.name])
             # Up to IR 3 every initializer is listed as an input, and is a constant all the same.
             if context.model.ir_version > 3 or self.outer:
                 overridable.add(value.name)
@@ -66,21 +86,35 @@ class Graph:
             if sparse.values.name not in self.tensors:
                 self._define(sparse.values.name).fact = Fact(sparse.values.data_type, tuple(sparse.dims))
 
+    def _lengthen_guesses(self) -> None:
+        """Costs mean nothing at sizes at which the model does not run."""
+        values = [value for value in self.proto.input if value.name not in self.context.input_shapes]
+        shapes = {value.name: self.tensors[value.name].fact.shape or () for value in values}
+        if short := [value for value in values if any(guess(dim) < least(dim) for dim in shapes[value.name])]:
+            for value in short:
+                likely = [
+                    ROOMY * int(least(dim)) if guess(dim) < least(dim) else guess(dim) for dim in shapes[value.name]
+                ]
+                self.tensors[value.name].fact = input_fact(value.type, likely)
+            self.infer_all()
+
     def _read_nodes(self) -> None:
-        for proto, reads in _in_order(self.proto.node):
+        for proto, reads in ordering.in_order(self.proto.node):
             body = self.context.functions.expand(proto) if self.context.functions else None
             if not body:
                 self._nodes.append(self._link(proto, reads))
                 continue
             call = Call(proto)
-            ordered = _in_order(body)
-            # The call still names the arguments that its body ignores.
-            used = {name for _, inner_reads in ordered for name in inner_reads}
-            ordered[0][1].extend(name for name in reads if name and name not in used)
-            for inner, inner_reads in ordered:
+            # The call still names the arguments that its body ignores, so something has to read them.
+            used = {name for inner in body for name in (*inner.input, *protos.captured_names(inner))}
+            ignored = [name for name in dict.fromkeys(reads) if name and name not in used]
+            body[:0] = [helper.make_node("Identity", [name], [self.context.fresh_name(name)]) for name in ignored]
+            for inner, inner_reads in ordering.in_order(body):
                 call.nodes.append(self._link(inner, inner_reads))
                 call.nodes[-1].call = call
             self._nodes += call.nodes
+        for depth, node in enumerate(self._nodes):
+            node.depth = depth
 
     def _define(self, name: str) -> Tensor:
         tensor = Tensor(name)
@@ -90,9 +124,9 @@ class Graph:
 
     def _find(self, name: str, reader: str) -> Tensor:
         if name and name not in self.tensors:
-            if self.outer is None:
+            if name not in self._given:
                 raise InputError(f"{reader} reads '{name}', which nothing defines; export the model again.")
-            self._define(name).fact = self.outer._find(name, reader).fact
+            self._define(name).fact = self._given[name]
         return self.tensors[name] if name else Tensor("")
 
     def _link(self, proto: NodeProto, reads: Iterable[str]) -> Node:
@@ -105,23 +139,58 @@ class Graph:
     def nodes(self) -> list[Node]:
         """Producers first."""
         if self._placed is not None:
-            self._nodes, self._placed = _reordered(self._nodes, self._placed), None
+            self._nodes, self._placed = ordering.reordered(self._nodes, self._placed), None
         return self._nodes
 
     def infer_all(self) -> None:
-        self._memos.clear()
+        self.forget()
         hints.infer_with_hints(self.nodes, self.tensors.values(), self.infer)
 
     def infer(self, node: Node) -> None:
+        inference = self.context.inference
+        evidence = [inference.lessons, *[tensor.fact for tensor in node.inputs]]
+        if evidence != node.evidence:
+            node.evidence, node.facts = evidence, self._work_out(node)
+            if not self.outer and node.is_attached:  # any other node may never run
+                inference.learn(node)
         from_data = node.op != "Shape" and any(tensor.is_data for tensor in node.inputs)
-        for tensor, fact in zip(node.outputs, self.context.inference.outputs(node), strict=False):
-            if fact.shape is None and tensor.name in self._declarations:
-                hinted = hinted_fact(self._declarations[tensor.name])
-                fact = Fact(fact.dtype or hinted.dtype, hinted.shape or None)
+        for tensor, fact in zip(node.outputs, node.facts, strict=False):
             tensor.fact, tensor.from_data = fact, from_data
 
+    def _work_out(self, node: Node) -> list[Fact]:
+        facts = self.context.inference.outputs(node)
+        if node.has_bodies:
+            node.bodies, found = read_bodies(node, partial(self.read_body, node), self.context.unsteady)
+            facts = [*found, *facts[len(found) :]]
+        return [
+            fact if fact.shape is not None else self._as_declared(node, tensor, fact)
+            for tensor, fact in zip(node.outputs, facts, strict=False)
+        ]
+
+    def _as_declared(self, node: Node, tensor: Tensor, fact: Fact) -> Fact:
+        """Runtimes enforce a declared type, but no declared shape.
+
+        Of an operator that we do not know, the declared rank is all the specification that there is.
+        """
+        if tensor.name not in self._declarations:
+            return fact
+        dtype, dims = declared(self._declarations[tensor.name])
+        is_foreign = node.is_custom or (node.obstacle and not isinstance(node.obstacle, Invalid))
+        if is_foreign and dims and all(each.fact.shape is not None for each in node.operands if each.name):
+            return of_rank(dtype, likely_shape(dims))
+        return fact if fact.dtype else Fact(dtype)
+
+    def read_body(self, node: Node, index: int, inputs: Mapping[str, Fact]) -> "Graph":
+        given = {tensor.name: tensor.fact for tensor in node.inputs[node.arity :]}
+        body = protos.bodies(node.proto)[index]
+        given |= {value.name: inputs.get(value.name, UNKNOWN) for value in body.input}
+        return Graph(body, self.context, self, node, f"{self.place}/{node.label}/{index}", given)
+
+    def forget(self) -> None:
+        self._memos.clear()
+
     def memo(self, work: Callable[["Graph"], T]) -> T:
-        """What a function makes of the whole graph, worked out once for each `infer_all`."""
+        """What a function makes of the whole graph. It is kept for one sweep, which may edit the graph meanwhile."""
         if work not in self._memos:
             self._memos[work] = work(self)
         result: T = self._memos[work]
@@ -134,10 +203,10 @@ class Graph:
             first = first.successor
         return first
 
-    @cached_property
+    @property
     def inner_names(self) -> set[str]:
         """Names in subgraphs. This graph may reuse them further down, so their definitions here must not move up."""
-        return protos.inner_names(node.proto for node in self._nodes if node.has_bodies)
+        return self.memo(_inner_names)
 
     def can_hand_over(self, old: Tensor, new: Tensor) -> bool:
         """Whether `old` can go in favour of an equal tensor, with no Identity between them."""
@@ -165,6 +234,8 @@ class Graph:
         if rewrite.nodes and rewrite.tensor.producer:
             placed.setdefault(rewrite.tensor.producer, []).extend(rewrite.nodes)
         made = {tensor for node in rewrite.nodes for tensor in node.outputs}
+        depth = min((old.producer.depth for old in rewrite.results if old.producer), default=0)
+        readers = [reader for old in rewrite.results for reader in old.readers]
         for old, new in rewrite.results.items():
             if new in made:
                 new.successor = old
@@ -179,6 +250,8 @@ class Graph:
             node.inputs, node.outputs = [*map(self._current, node.inputs)], [*map(self._current, node.outputs)]
             node.attach()
             node.touch()
+            node.depth = depth
+        ordering.deepen(reversed([*rewrite.nodes, *(reader for reader in readers if reader.is_attached)]))
         return stale
 
     def _current(self, tensor: Tensor) -> Tensor:
@@ -236,8 +309,10 @@ class Graph:
         return nodes
 
     def bodies(self, node: Node) -> list["Graph"]:
-        bodies = protos.bodies(node.proto) if node.has_bodies else []
-        return [Graph(body, self.context, self, f"{self.place}/{node.label}/{at}") for at, body in enumerate(bodies)]
+        """Views of a node's subgraphs. To edit one is to edit the node, which only `rewrite_bodies` may do."""
+        if node.has_bodies and not node.evidence:
+            self.infer(node)
+        return node.bodies
 
     def rewrite_bodies(self, rewrite: Callable[["Graph"], bool]) -> bool:
         """Call `rewrite` on a view of each subgraph, and keep those that it says it changed."""
@@ -256,6 +331,7 @@ class Graph:
             node.inputs.extend([self.tensors[name] for name in protos.captured_names(node.proto)])
             node.touch()
             self.prune(captured)
+            self.forget()
         return any_changed
 
     def to_model(self) -> ModelProto:
@@ -303,36 +379,10 @@ class Graph:
         tensor.name = name
 
 
+def _inner_names(graph: Graph) -> set[str]:
+    return protos.inner_names(node.proto for node in graph.nodes if node.has_bodies)
+
+
 def _twins(graph: Graph) -> Twins:
     usable = (tensor for tensor in graph.tensors.values() if tensor.name not in graph.inner_names)
     return Twins(usable, graph.context.storage)
-
-
-def _reordered(nodes: list[Node], placed: dict[Node, list[Node]]) -> list[Node]:
-    """The attached nodes, each new one in its place. A node moves up only if an earlier one has come to read it."""
-    ordered: dict[Node, None] = {}
-    pending = nodes[::-1]
-    while pending:
-        node = pending.pop()
-        if node in placed:
-            pending += [node, *reversed(placed.pop(node))]
-        elif node.is_attached and node not in ordered:
-            if missing := [maker for t in node.inputs if (maker := t.producer) and maker not in ordered]:
-                pending += [node, *reversed(missing)]
-            else:
-                ordered[node] = None
-    return list(ordered)
-
-
-def _in_order(nodes: Sequence[NodeProto]) -> list[tuple[NodeProto, list[str]]]:
-    """Each node with every name that it reads, producers first. An order that is already valid is kept."""
-    entries = [(node, [*node.input, *protos.captured_names(node)]) for node in nodes]
-    position = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    if all(position.get(name, -1) < index for index, (_, reads) in enumerate(entries) for name in reads):
-        return entries
-    needs = {index: [position[name] for name in reads if name in position] for index, (_, reads) in enumerate(entries)}
-    try:
-        return [entries[index] for index in TopologicalSorter(needs).static_order()]
-    except CycleError as error:
-        name = nodes[error.args[1][0]].output[0]
-        raise InputError(f"The graph has a cycle through '{name}'; export the model again.") from None

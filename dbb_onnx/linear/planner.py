@@ -27,7 +27,7 @@ from dbb_onnx.linear.op import source_form
 
 KEPT_OPTIONS = 5  # the cheapest, and as many again of those with the fewest sources
 MANY_OPERANDS = 32  # past this, only one of each
-MOST_TERMS = 9
+MOST_SOURCES = 32  # that a sum or Concat takes over from one operand, so that a long chain takes linear time
 MOST_TAPS = 1 << 14
 SHORT_CHAIN = 12  # weights multiplied together, up to which an overflow is rare enough to be found by writing them
 INERTIA = 1.0  # added for each term written anew, so that a tie leaves the graph as it is
@@ -125,6 +125,10 @@ class Planner:
                 for option in self.options.get(tensor, ())
                 if option.form.layout == layout and (tensor not in self.forks or _is_light(option.form))
             ]
+        if len(self.linear.ops[reader].inputs) > 1 and any(len(each.sources) > MOST_SOURCES for each in options):
+            why = f"it goes on from a sum or Concat of over {MOST_SOURCES} tensors, and no merge is sought across that"
+            self.linear.refuse(reader, Refusal(why, "join them in one Sum or Concat"))
+            return [each for each in options if len(each.sources) <= MOST_SOURCES]
         return options
 
     def _shortlist(self, tensor: Tensor, combinations: Iterable[tuple[Option, ...]], is_last: bool) -> list[Option]:
@@ -155,7 +159,8 @@ class Planner:
         except Refusal as refusal:
             self.linear.refuse(tensor, refusal)
             return None
-        if len(form.terms) > MOST_TERMS or any(windows.taps(term.filter.window) > MOST_TAPS for term in form.terms):
+        if any(windows.taps(term.filter.window) > MOST_TAPS for term in form.terms):
+            self.linear.refuse(tensor, Refusal(f"the merged kernel would have more than {MOST_TAPS:,} taps"))
             return None
         passes = self.linear.passes[tensor].union(*(part.passes for part in parts))
         sources = tuple(dict.fromkeys(term.source.tensor for term in form.terms))

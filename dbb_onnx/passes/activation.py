@@ -16,8 +16,6 @@ from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.linear.op import Rule
 from dbb_onnx.passes.base import Rewriter
 
-LARGEST_GATE = 12  # nodes; GELU through Tanh has nine
-
 
 class Activated(NamedTuple):
     form: Form  # of the Conv's result
@@ -32,33 +30,31 @@ class Activated(NamedTuple):
 
 def activated(result: Tensor) -> Activated | None:
     """If `result` is a pointwise function of one Conv's result, and nothing else reads a tensor on the way."""
-    nodes: dict[Node, Hashable] = {}
+    nodes: dict[Node, Hashable] = {}  # each with what it computes from the Conv's result and the nodes before it
+    places: dict[Tensor, Hashable] = {}
     convs: set[Node | None] = set()
-
-    def describe(tensor: Tensor, depth: int) -> Hashable:
+    pending = [result] if result.only_reader else []
+    while pending and len(convs) < 2:
+        tensor = pending.pop()
         node = tensor.producer
         if not tensor.name or tensor.scalar is not None:
-            return tensor.scalar
-        if node is None or node.op not in POINTWISE or tensor.fact.shape != result.fact.shape or depth > LARGEST_GATE:
+            places[tensor] = tensor.scalar
+        elif node is None or node.op not in POINTWISE or tensor.fact.shape != result.fact.shape:
             convs.add(node)
-            return "x"
-        if node not in nodes and len(convs) < 2:
-            nodes[node] = (
-                node.op,
-                repr(sorted(node.attributes.items())),
-                *(describe(t, depth + 1) for t in node.inputs),
-            )
-        return nodes.get(node)
-
-    function = describe(result, 0)
+            places[tensor] = "x"
+        elif missing := [each for each in node.inputs if each not in places]:
+            pending += [tensor, *missing]
+        elif node not in nodes:
+            nodes[node] = node.op, repr(sorted(node.attributes.items())), *(places[each] for each in node.inputs)
+            places[tensor] = f"node {len(nodes)}"
     conv = convs.pop() if len(convs) == 1 else None
-    if not (nodes and conv and result.only_reader and (form := filter_form(conv))):
+    if not (nodes and conv and (form := filter_form(conv))):
         return None
     inside = [node.outputs[0] for node in (conv, *nodes) if node.outputs[0] is not result]
     if any(tensor.protected or not nodes.keys() >= set(tensor.readers) for tensor in inside):
         return None
     same = (conv.outputs[0].fact.dtype, conv.outputs[0].fact.shape) == (result.fact.dtype, result.fact.shape)
-    return Activated(form, conv, list(nodes), function) if same else None
+    return Activated(form, conv, list(nodes), tuple(nodes.values())) if same else None
 
 
 def choosing_channels_first(rules: Mapping[str, Rule]) -> dict[str, Rewriter]:

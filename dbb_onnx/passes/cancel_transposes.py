@@ -4,7 +4,6 @@ So a patch of such nodes can work in whichever order of axes needs the fewest Tr
 """
 
 from collections import Counter
-from graphlib import TopologicalSorter
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.operators import COMPARISONS, POINTWISE
+from dbb_onnx.graph.ordering import producers_first
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.fused import fused_nodes
@@ -64,8 +64,7 @@ def _patch(start: Node, graph: Graph) -> list[Node]:
             if other and other not in found and _is_elementwise(other, graph):
                 found[other] = None
                 pending.append(other)
-    needs = {node: [tensor.producer for tensor in node.inputs if tensor.producer in found] for node in found}
-    return [node for node in TopologicalSorter(needs).static_order() if node]
+    return producers_first(found)
 
 
 def _perm(node: Node | None) -> Perm | None:

@@ -19,13 +19,12 @@ from dbb_onnx.passes.conv_bn import read_affine
 
 # Given an affine of the first tensor, the same affine of the second, which is on the node's other side.
 Carrier: TypeAlias = Callable[[Node, Affine, Tensor, Tensor], Affine]
-LONGEST_CARRY = 8
 
 
 def carry_back(carriers: Mapping[str, Carrier], node: Node, graph: Graph) -> Rewrite | None:
     path: list[Node] = []
     tensor = _operand(node)
-    while tensor.only_reader and (maker := tensor.producer) and maker.op in carriers and len(path) < LONGEST_CARRY:
+    while tensor.only_reader and (maker := tensor.producer) and maker.op in carriers:
         if maker.obstacle:
             return None
         path.insert(0, maker)
@@ -45,7 +44,7 @@ def carry_back(carriers: Mapping[str, Carrier], node: Node, graph: Graph) -> Rew
 
 def carry_forward(carriers: Mapping[str, Carrier], node: Node, graph: Graph) -> Rewrite | None:
     path = [node]
-    while (first := _next(path[-1])) and first.op in carriers and len(path) <= LONGEST_CARRY:
+    while (first := _next(path[-1])) and first.op in carriers:
         path.append(first)
     if not (path[1:] and first and (op := filter_op(first)) and op.layout and (affine := _movable(node, graph))):
         return None

@@ -11,6 +11,7 @@ from dbb_onnx.algebra.lazy import Array, Lazy
 from dbb_onnx.algebra.size import guess, is_static, volume
 from dbb_onnx.algebra.term import Filter, Term
 from dbb_onnx.algebra.wiring import Wiring
+from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
@@ -24,7 +25,7 @@ from dbb_onnx.passes.base import Pass
 def _views(tensor: Tensor) -> tuple[Tensor, list[Node]]:
     """The tensor that this is a Reshape of, and the nodes between them."""
     nodes: list[Node] = []
-    while (node := tensor.producer) and node.op in RESHAPES and len(nodes) < 4:
+    while (node := tensor.producer) and node.op in RESHAPES:
         nodes.insert(0, node)
         tensor = node.inputs[0]
     return tensor, nodes
@@ -64,12 +65,10 @@ def _as_matrix(conv: Form, dense: Form) -> Form | None:
         return None
     lengths, pixels = tuple(map(guess, source.lengths)), volume(conv.lengths)
     fits = (source.channels * volume(lengths), conv.channels * pixels) == (rows.channels, dense.channels)
-    if (
-        not fits
-        or part.window[0].mode != "forward"
-        or rows.channels * dense.channels > limits.FOLDED_ELEMENTS * part.wiring.groups
-    ):
+    if not fits or part.window[0].mode != "forward":
         return None
+    if rows.channels * dense.channels > limits.FOLDED_ELEMENTS * part.wiring.groups:
+        raise Refusal(f"as a matrix, the Conv among its branches would have over {limits.FOLDED_ELEMENTS:,} weights")
 
     def weight(taps: Array) -> Array:
         matrix = kernel.as_matrix(taps, part.window, lengths)

@@ -5,7 +5,6 @@ from onnx import numpy_helper
 from dbb_onnx.algebra.size import Dim, Size, is_static
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.facts import INDICES
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
@@ -18,8 +17,6 @@ def fold(node: Node, graph: Graph) -> Rewrite | None:
     needed = [tensor for tensor in node.outputs if tensor.is_needed]
     if node.op == "Constant" or not needed or not all(tensor.fact.constant for tensor in needed):
         return None
-    if graph.context.inference.has_disputes and any(tensor.fact.dtype in INDICES for tensor in needed):
-        return None  # a stored size or bound could lead ONNX's inference to its wrong answer as the model loads
     if not _is_storable(node):
         raise Refusal("storing its result would make the file larger")
     if any(tensor.name in graph.inner_names for tensor in needed):
@@ -44,8 +41,7 @@ def _is_storable(node: Node) -> bool:
 def fix_target(reshape: Node, graph: Graph) -> Rewrite | None:
     """A Reshape's symbolic sizes as 0, "the input's", or -1, "the rest". The Shape that gave them then pins nothing."""
     sizes, dims = reshape.inputs[1].fact.sizes, reshape.inputs[0].fact.shape or ()
-    # With a constant target, a runtime would hold ONNX's wrong size against it as it loads the model.
-    if sizes is None or sizes.ndim != 1 or graph.context.inference.has_disputes:
+    if sizes is None or sizes.ndim != 1:
         return None
     target: list[Dim] = sizes.tolist()
     fixed = [size for size in target if isinstance(size, int)]

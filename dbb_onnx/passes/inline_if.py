@@ -2,6 +2,7 @@
 
 from dbb_onnx.files import protos
 from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph.control_flow import taken_branch
 from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
@@ -9,11 +10,10 @@ from dbb_onnx.passes.base import Pass
 
 
 def inline(node: Node, graph: Graph) -> Rewrite | None:
-    # An If hides shapes from ONNX's inference, which must not see more of a model that it is wrong about.
-    if (condition := node.inputs[0].scalar) is None or graph.context.inference.has_disputes:
+    if (taken := taken_branch(node)) is None:
         return None
-    proto, fresh_name = node.attributes["then_branch" if condition else "else_branch"], graph.context.fresh_name
-    branch = Graph(proto, graph.context, graph)
+    branch, fresh_name = graph.bodies(node)[taken], graph.context.fresh_name
+    proto = branch.proto
     own = [tensor for tensor in branch.tensors.values() if tensor.producer or tensor.stored is not None]
     # A tensor that is kept by name may occur in both branches, so it stays where it is.
     if (

@@ -3,9 +3,10 @@
 from typing import TypeAlias
 
 from dbb_onnx.algebra.size import Dim
+from dbb_onnx.algebra.size_functions import END
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.numpy_ops import END, slices
+from dbb_onnx.graph.numpy_ops import slices
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
@@ -34,7 +35,8 @@ def join(node: Node, graph: Graph) -> Rewrite | None:
         both = _composed(bounds[axis], bound, dims[axis] if dims else None) if axis in bounds else bound
         if both is None:
             return None
-        bounds[axis] = both
+        start, end, step = (max(-LAST, min(number, LAST)) for number in both)
+        bounds[axis] = start, end, step
     build = Builder(graph, node.outputs[0], [maker, node])
     return build.finish(build.slice(maker.inputs[0].name, bounds), channel_axis=None)
 

@@ -75,6 +75,8 @@ def _order_of_axes(row: list[Node]) -> list[int] | None:
                 groups[-1].append(order.pop(0))
             if product(dims[axis] for axis in groups[-1]) != size:
                 return None
+        if order:  # a symbolic size was squeezed away
+            return None
         order = [axis for source in perm for axis in groups[source]]
     return order
 
@@ -86,7 +88,7 @@ def _reshaped(data: Tensor, wanted: Shape, build: Builder) -> str | None:
     for op, few, many in (("Unsqueeze", dims, wanted), ("Squeeze", wanted, dims)):
         if axes := _added_ones(few, many):
             return build.with_axes(op, data.name, axes)
-    if 0 in wanted or build.graph.context.inference.has_disputes:
+    if 0 in wanted:
         return None
     # Either 0, "the input's", or -1, "the rest". With both, an empty input would have no answer.
     copied: list[Dim] = [

@@ -13,8 +13,10 @@ from dbb_onnx.passes.base import Pass
 
 
 def hoist(loop: Node, graph: Graph) -> Rewrite | None:
+    if not any(node.op in ("MatMul", "Gemm") for view in graph.bodies(loop) for node in view.nodes):
+        return None
     body = _Body(loop, graph)
-    if not body.is_well_formed or graph.context.inference.has_disputes:
+    if not body.is_well_formed:
         return None
     products = [node for node in body.view.nodes if _is_product_of_a_row(node, body)]
     steered = body.steered_by_data() if products else set()
@@ -78,7 +80,8 @@ class _Body:
     """Its inputs are the step, the condition and what is carried. Its outputs start with the condition."""
 
     def __init__(self, loop: Node, graph: Graph) -> None:
-        (self.view,) = graph.bodies(loop)
+        (shared,) = graph.bodies(loop)  # it is edited, so it gets a view of its own
+        self.view = graph.read_body(loop, 0, {v.name: shared.tensors[v.name].fact for v in shared.proto.input})
         self.inputs = [self.view.tensors[value.name] for value in self.view.proto.input]
         self.outputs = [self.view.tensors[value.name] for value in self.view.proto.output]
         self.is_well_formed = len(self.inputs) == loop.arity > 1 and len(self.outputs) >= loop.arity - 1

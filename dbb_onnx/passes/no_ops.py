@@ -2,15 +2,15 @@
 
 from math import inf
 
-import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
 from dbb_onnx.algebra.size import Size
+from dbb_onnx.algebra.size_functions import END
 from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.numpy_ops import END, slices
+from dbb_onnx.graph.numpy_ops import slices
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
@@ -58,16 +58,11 @@ def _changes_nothing(node: Node) -> bool:
         case "LeakyRelu":
             return bool(attributes.get("alpha") == 1)
         case "Clip":
-            low, high = (
-                t.scalar if (t := node.operand(at)) else attributes.get(name, free) for at, name, free in _BOUNDS
-            )
-            # Exporters write the largest finite number for a bound that is left out.
-            largest = (
-                float(ml_dtypes.finfo(node.inputs[0].fact.numpy_type).max)
-                if node.inputs[0].fact.dtype in REALS
-                else inf
-            )
-            return low is not None and high is not None and min(-low, high) >= largest
+            # A bound that is left out is the largest finite number, which Inf is clipped to.
+            free = None if node.inputs[0].fact.dtype in (*REALS, TensorProto.UNDEFINED) else inf
+            low = bound.scalar if (bound := node.operand(1)) else attributes.get("min", free and -free)
+            high = bound.scalar if (bound := node.operand(2)) else attributes.get("max", free)
+            return bool((low, high) == (-inf, inf))
         case "Resize":
             is_plain = attributes.get("coordinate_transformation_mode", "half_pixel") in (
                 "half_pixel",
@@ -90,15 +85,16 @@ def _changes_nothing(node: Node) -> bool:
             return keeps_shape and not node.operand(4)
         case "Gather" if keeps_shape and node.inputs[1].fact.constant and len(node.inputs[1].fact.dims) == 1:
             return np.array_equal(node.inputs[1].value(), np.arange(node.inputs[1].fact.elements))
-        case "MaxPool" | "AveragePool":
-            is_plain = len(node.outputs) == 1 and not any(attributes.get("pads", ()))
-            return is_plain and {*attributes["kernel_shape"], *attributes.get("strides", ())} == {1}
+        case "AveragePool":  # onnxruntime's MaxPool would turn NaN and -Inf into numbers
+            return pools_one_pixel(node)
         case "Split":
             return len(node.outputs) == 1
     return node.op == "Tile" and keeps_shape
 
 
-_BOUNDS = ((1, "min", -inf), (2, "max", inf))
+def pools_one_pixel(pool: Node) -> bool:
+    is_plain = len(pool.outputs) == 1 and not any(pool.attributes.get("pads", ()))
+    return is_plain and {*pool.attributes["kernel_shape"], *pool.attributes.get("strides", ())} == {1}
 
 
 def remove(node: Node, graph: Graph) -> Rewrite | None:
@@ -137,7 +133,6 @@ OPS = (
     "Transpose",
     "Slice",
     "Gather",
-    "MaxPool",
     "AveragePool",
 )
 PASS = Pass(

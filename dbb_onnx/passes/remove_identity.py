@@ -7,7 +7,7 @@ from dbb_onnx.graph.shapes import RESHAPES
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.no_ops import passed_on
+from dbb_onnx.passes.no_ops import passed_on, pools_one_pixel
 
 
 def _is_identity(node: Node) -> bool:
@@ -28,7 +28,7 @@ def identity(node: Node, output: Tensor) -> LinearOp | None:
 
 def neutral(node: Node, output: Tensor) -> LinearOp | None:
     """An operator that does nothing for its constants, such as a LeakyRelu of slope one."""
-    source = passed_on(node)
+    source = node.inputs[0] if node.op == "MaxPool" and pools_one_pixel(node) else passed_on(node)
     return LinearOp([source], lambda form: form) if source else None
 
 

@@ -21,7 +21,7 @@ from dbb_onnx.linear.filters import filter_op
 from dbb_onnx.linear.op import source_form
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.branch_add import branches
-from dbb_onnx.passes.carry import LONGEST_CARRY, Carrier, carry_back
+from dbb_onnx.passes.carry import Carrier, carry_back
 from dbb_onnx.passes.conv_bn import AFFINE_OPS
 from dbb_onnx.passes.share import share_work
 from dbb_onnx.passes.transpose import permutation, transpose
@@ -95,7 +95,7 @@ def sum_before_reshape(node: Node, graph: Graph) -> Rewrite | None:
 def _branch(tensor: Tensor) -> list[Node]:
     """The Convs and Transposes that lead to a tensor."""
     nodes: list[Node] = []
-    while (node := tensor.producer) and node.op in (*FILTER_OPS, "Transpose") and len(nodes) < LONGEST_CARRY:
+    while (node := tensor.producer) and node.op in (*FILTER_OPS, "Transpose"):
         nodes.insert(0, node)
         tensor = node.inputs[0]
     return nodes

@@ -43,7 +43,10 @@ def _starts(end: Tensor) -> list[Tensor]:
             break
     dims = end.fact.dims
     starts = path[first_growing : first_growing + 4] if filled else []
-    return [start for start in starts if len(start.fact.shape or ()) == len(dims) and start.fact.shape != dims]
+    starts = [start for start in starts if len(start.fact.shape or ()) == len(dims) and start.fact.shape != dims]
+    if filled and not starts and len(path) == LONGEST_PATH:
+        raise Refusal(f"it may be hand-built padding, but of {LONGEST_PATH} steps or more, which is not traced")
+    return starts
 
 
 PASS = Pass(

@@ -8,14 +8,15 @@ import numpy as np
 
 from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Array, force
-from dbb_onnx.algebra.size import Shape, Size, guess, volume
+from dbb_onnx.algebra.size import Shape, Size, volume
+from dbb_onnx.algebra.size_functions import END
 from dbb_onnx.errors import Refusal
+from dbb_onnx.graph import concrete
 from dbb_onnx.graph.constants import MISFITS
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.numpy_ops import END, NUMPY_OPS, slices
+from dbb_onnx.graph.numpy_ops import NUMPY_OPS, slices
 from dbb_onnx.graph.operators import COMPARISONS
-from dbb_onnx.graph.shapes import baked_sizes
 
 FILLERS = frozenset({"ScatterND", "Where", "Concat", "Add"})
 MOVERS = FILLERS | {"Pad", "Transpose", "Slice", "Reshape", "Expand", "Identity", "Squeeze", "Unsqueeze", "Cast"}
@@ -73,12 +74,8 @@ class Tracer:
         """The ring that the nodes make at every size at which they run."""
         found = [self._trace(sizes) for sizes in self._samples()]
         if not all(found):  # sizes were baked in at export, so try the size that its constants tell
-            baked = {
-                size.split()[0]: value - size.split()[1]
-                for node in self.nodes
-                for size, value in baked_sizes(node).items()
-            }
-            likely = {base: baked.get(base, guess(base)) for base in self.bases}
+            baked = concrete.fitted(pair for node in self.nodes for pair in concrete.baked_sizes(node))
+            likely = {base: concrete.evaluate(base, baked) for base in self.bases}
             found += [
                 self._trace(likely | change) for change in ({}, *({base: likely[base] + 3} for base in self.bases))
             ]

@@ -2,10 +2,11 @@
 
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.size import Dim, Size
+from dbb_onnx.algebra.size_functions import END
 from dbb_onnx.algebra.window import POINT, Axis
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.numpy_ops import END, slices
+from dbb_onnx.graph.numpy_ops import slices
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
 

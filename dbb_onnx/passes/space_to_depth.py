@@ -12,6 +12,7 @@ from dbb_onnx.algebra.size import guess
 from dbb_onnx.algebra.term import Filter, Kind, channels_first
 from dbb_onnx.algebra.window import Axis
 from dbb_onnx.algebra.wiring import Wiring
+from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes import slicing
@@ -45,7 +46,7 @@ def _stacking(data: Tensor, size: int, order: Sequence[int], nodes: list[Node]) 
     channels = guess(data.fact.dims[1])
     stacked = channels * size**2
     if stacked > WIDEST:
-        return None
+        raise Refusal(f"it stacks more than {WIDEST:,} channels, which is too many to fold into weights")
 
     def weight() -> Array:
         ones = np.eye(stacked).reshape(stacked, *(channels if axis == 1 else size for axis in order))

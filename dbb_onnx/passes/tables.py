@@ -15,8 +15,6 @@ from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
 
-DEEPEST = 6  # nodes between a lookup and the sum
-
 
 class Lookup(NamedTuple):
     indices: Tensor
@@ -25,16 +23,18 @@ class Lookup(NamedTuple):
     nodes: list[Node]
 
 
-def _lookup(tensor: Tensor, depth: int) -> Lookup | None:
-    node = tensor.producer
-    if not node or node.obstacle or depth > DEEPEST or (depth and not tensor.only_reader) or node.arity != 2:
-        return None
+def _lookups(graph: Graph) -> dict[Tensor, Lookup]:
+    """Filled as the sweep goes, which meets producers first."""
+    return {}
+
+
+def _lookup(node: Node, known: dict[Tensor, Lookup]) -> Lookup | None:
     left, right = node.operands
     if node.op == "Gather" and node.attributes.get("axis", 0) == 0 and left.fact.constant and len(left.fact.dims) == 2:
         return Lookup(right, guess(left.fact.dims[0]), Lazy(kernel.widened, left.fact.constant), [node])
-    if node.op not in ("MatMul", "Add", "Sub", "Mul", "Div") or (node.op == "MatMul" and not right.fact.constant):
+    if node.op == "Gather" or (node.op == "MatMul" and not right.fact.constant):
         return None
-    found = {each: _lookup(each, depth + 1) for each in node.operands if not each.fact.constant}
+    found = {each: known.get(each) if each.only_reader else None for each in node.operands if not each.fact.constant}
     parts = [part for part in found.values() if part]
     if not parts or len(parts) < len(found) or len({part[:2] for part in parts}) > 1:
         return None
@@ -50,8 +50,11 @@ def _lookup(tensor: Tensor, depth: int) -> Lookup | None:
 
 def add_tables(node: Node, graph: Graph) -> Rewrite | None:
     result = node.outputs[0]
-    is_sum = result.fact.dtype in REALS and all(tensor.is_data for tensor in node.inputs)
-    if not (is_sum and (found := _lookup(result, 0))):
+    known = graph.memo(_lookups)
+    if result.fact.dtype not in REALS or not (found := _lookup(node, known)):
+        return None
+    known[result] = found
+    if node.op not in ("Add", "Sub") or not all(tensor.is_data for tensor in node.inputs):
         return None
     build = Builder(graph, result, found.nodes)
     build.node("Gather", build.weight("table", found.table.get()), found.indices.name)
@@ -61,5 +64,5 @@ def add_tables(node: Node, graph: Graph) -> Rewrite | None:
 PASS = Pass(
     "tables",
     "Add embeddings that are looked up by the same indices, as LoRA's are",
-    rewriters=dict.fromkeys(("Add", "Sub"), add_tables),
+    rewriters=dict.fromkeys(("Gather", "MatMul", "Add", "Sub", "Mul", "Div"), add_tables),
 )

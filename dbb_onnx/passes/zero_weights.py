@@ -10,6 +10,7 @@ from dbb_onnx.graph.builder import Builder
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.operators import POINTWISE
+from dbb_onnx.graph.ordering import producers_first
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.twins import first_bytes
 from dbb_onnx.graph.view import Graph
@@ -18,7 +19,6 @@ from dbb_onnx.passes.transpose import permutation
 
 LAYERS = ("Conv", "Gemm", "MatMul")
 VECTOR = 16  # channels; a layer that stopped filling whole ones could get slower
-MOST_TENSORS = 48
 PEEK = 1 << 14  # bytes of a weight, which hold a zero if many of its channels do
 Axes: TypeAlias = dict[Tensor, int]  # where each tensor has the channels, counted from the end
 
@@ -33,7 +33,9 @@ class _Layer(NamedTuple):
 
 def drop_unweighted(last: Node, graph: Graph) -> Rewrite | None:
     data, weight = last.inputs[:2]
-    if not (layer := _dense(last)) or not (nodes := _makers(last, {data: layer.channels, weight: layer.reads})):
+    if not data.only_reader or not (layer := _dense(last)):
+        return None
+    if not (nodes := _makers(last, {data: layer.channels, weight: layer.reads})):
         return None
     if not _starts_with_a_zero(weight, graph) or (kept := _kept(weight.value(), layer.reads)) is None:
         return None
@@ -61,29 +63,26 @@ def _dense(node: Node) -> _Layer | None:
 
 def _makers(last: Node, its_operands: Axes) -> dict[Node, Axes] | None:
     """From the layers that make the channels to `last`, each node with its operands that have them."""
-    axes: Axes = {}
-    nodes: dict[Node, Axes] = {}
-
-    def add(node: Node, operands: Axes) -> bool:
-        is_traced = all(trace(each, axis) for each, axis in operands.items())
-        nodes[node] = operands
-        return is_traced
-
-    def trace(tensor: Tensor, axis: int) -> bool:
+    axes, nodes, pending = dict[Tensor, int](), {last: its_operands}, list(its_operands.items())
+    while pending:
+        tensor, axis = pending.pop()
+        if axes.get(tensor, axis) != axis or tensor.protected:
+            return None
         if tensor in axes:
-            return axes[tensor] == axis
+            continue
         axes[tensor], node = axis, tensor.producer
-        if tensor.protected or len(axes) > MOST_TENSORS:
-            return False
         if tensor.fact.constant:  # a part of one that is computed, or lies in an outer graph, would be stored beside it
-            return tensor.stored is not None
-        if not node or node.obstacle or node.in_call:
-            return False
-        return bool(operands := _with_channels(node, axis)) and add(node, operands)
-
+            if tensor.stored is None:
+                return None
+        elif node and not node.obstacle and not node.in_call and (operands := _with_channels(node, axis)):
+            nodes[node] = operands
+            pending += operands.items()
+        else:
+            return None
     # Any other use of a tensor or a weight needs all its channels.
-    is_whole = add(last, its_operands) and all(each in nodes.get(by, ()) for each in axes for by in each.readers)
-    return nodes if is_whole else None
+    if not all(each in nodes.get(by, ()) for each in axes for by in each.readers):
+        return None
+    return {node: nodes[node] for node in producers_first(nodes)}
 
 
 def _with_channels(node: Node, axis: int) -> Axes:

@@ -12,7 +12,9 @@ from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.recorder import Recorder
 from dbb_onnx.graph import operators
 from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph.disputes import would_reveal
 from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph.ordering import would_loop
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.emit import emit
@@ -101,6 +103,7 @@ class Driver:
 
     def _sweep(self, graph: Graph, rewriters: Rewriters) -> None:
         """Offer each node to the passes. Rewrites that add bytes wait for a quiet sweep, and are judged together."""
+        graph.forget()
         applied, growing, user_acted = self._applied, [], False
         with_users = self._user_rounds[graph.place] < MOST_USER_ROUNDS
         pending = [*reversed(graph.nodes), *(_initializers(graph) if INITIALIZER in rewriters else ())]
@@ -114,9 +117,10 @@ class Driver:
                     continue
                 if effect and effect.grows_for_nothing:
                     growing.append(rewrite)
-                else:
-                    self._apply(graph, [rewrite])
+                elif self._apply(graph, [rewrite]):
                     pending += reversed(rewrite.nodes) if effect else ()
+                else:
+                    continue
                 user_acted |= by.is_users
                 break
         if self._applied == applied:
@@ -140,11 +144,14 @@ class Driver:
             except Exception as error:
                 error.add_note(f"Raised by the rewrite '{by.name}' at node '{node.label}'.")
                 raise
+            if rewrite and by.tidies and would_reveal(graph, rewrite):
+                continue
             if rewrite and self._is_allowed(graph, rewrite, by.is_users):
                 rewrite.passes, rewrite.tidies = frozenset([by.name]), by.tidies
                 yield by, rewrite
 
     def _merge(self, graph: Graph, frozen: dict[str, tuple[Node, Refusal]]) -> Planner:
+        graph.forget()
         planner = Planner(LinearGraph(graph, self._rules, {*frozen, *self._wrong[graph.place]}), self._moves)
         order = {node: index for index, node in enumerate(graph.nodes)}
         rewrites = []
@@ -182,13 +189,17 @@ class Driver:
         self._apply(graph, [rewrite for rewrite in rewrites if rewrite not in reasons])
         return list(reasons.items())
 
-    def _apply(self, graph: Graph, rewrites: Sequence[Rewrite]) -> None:
+    def _apply(self, graph: Graph, rewrites: Sequence[Rewrite]) -> bool:
+        """Unless they would make a tensor depend on itself. No pass has to guard against that."""
+        if would_loop({old: new for rewrite in rewrites for old, new in rewrite.results.items()}):
+            return False
         if self.check:
             self.check.add(graph, rewrites)
         for rewrite, removed in zip(rewrites, graph.apply(rewrites), strict=True):
             if self.recorder:
                 self.recorder.applied(rewrite, removed)
         self._applied += len(rewrites)
+        return True
 
 
 def _by_operator(passes: Iterable[Pass]) -> Rewriters:

@@ -1,0 +1,69 @@
+"""What ONNX's own inference makes of one node, and how far that is believed."""
+
+from onnx import NodeProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
+
+from dbb_onnx.algebra.size import Dim, Size, guess, unknown
+from dbb_onnx.errors import Refusal
+from dbb_onnx.files import protos
+from dbb_onnx.graph.facts import INDICES, SMALL, Fact, of_rank
+from dbb_onnx.graph.nodes import UNKNOWN, Node
+from dbb_onnx.graph.operators import REDUCTIONS
+from dbb_onnx.graph.validity import Invalid
+
+# onnxruntime gives these the sizes that ONNX infers. Of any other operator, only types and ranks are believed.
+_AGREED = REDUCTIONS | {
+    *("Constant", "Shape", "Size", "Cast", "CastLike", "Squeeze", "Unsqueeze", "Split", "DepthToSpace", "SpaceToDepth"),
+    *("Gather", "GatherElements", "GatherND", "OneHot", "EyeLike", "ArgMax", "ArgMin", "TopK", "NonZero", "Unique"),
+    *("Gemm", "LSTM", "GRU", "RNN", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "GridSample", "RoiAlign"),
+    *("Dropout", "BatchNormalization", "LayerNormalization", "IsNaN", "IsInf", "NonMaxSuppression", "Compress"),
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger", "DeformConv"),
+    *("MatMulInteger", "QLinearMatMul", "Attention", "RMSNormalization", "Bernoulli", "RandomNormal", "RandomUniform"),
+    *("RandomNormalLike", "RandomUniformLike", "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"),
+}
+
+
+def believed(node: Node, opset: int) -> list[Fact]:
+    facts = claimed(node, opset)
+    if node.op in _AGREED:
+        return facts
+    return [fact if fact.shape is None else of_rank(fact.dtype, fact.shape) for fact in facts]
+
+
+def claimed(node: Node, opset: int) -> list[Fact]:
+    """Raises `Invalid` where a runtime that knew as much would refuse to load the model."""
+    names: dict[Size, str] = {}
+    types, data = {}, {}
+    proto = NodeProto(input=[t.name for t in node.operands], output=[t.name for t in node.outputs])
+    protos.copy_fields(node.proto, proto, {"input", "output", "domain", "name", "doc_string"})
+    try:
+        for tensor in (tensor for tensor in node.operands if tensor.name):
+            fact = tensor.fact
+            dims = [names.setdefault(d, f"d{len(names)}") if isinstance(d, Size) else d for d in fact.shape or ()]
+            types[tensor.name] = helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else dims)
+            if fact.constant and fact.elements <= (SMALL if fact.dtype in INDICES else 8):
+                data[tensor.name] = numpy_helper.from_array(fact.value())
+        found = shape_inference.infer_node_outputs(
+            defs.get_schema(node.op, opset), proto, types, data, opset_imports=[helper.make_opsetid("", opset)]
+        )
+    except (shape_inference.InferenceError, checker.ValidationError) as error:
+        if all(tensor.fact.dtype for tensor in node.operands if tensor.name):  # else that is what it objects to
+            raise Invalid(str(error).partition("\n")[0]) from error
+        return [UNKNOWN] * len(node.outputs)
+    except (Refusal, RuntimeError, ValueError):
+        return [UNKNOWN] * len(node.outputs)
+    sizes = {name: size for size, name in names.items()}
+    like = node.inputs[0].fact.shape or () if node.arity else ()
+    return [_decode(found.get(tensor.name, TypeProto()), sizes, like) for tensor in node.outputs]
+
+
+def _decode(found: TypeProto, sizes: dict[str, Size], like: tuple[Dim, ...]) -> Fact:
+    """A size that ONNX cannot tell is guessed to be that of `like` on the same axis, where the ranks are equal."""
+    tensor = found.tensor_type
+    if not tensor.HasField("shape"):
+        return Fact(tensor.elem_type)
+    likely = map(guess, like) if len(like) == len(tensor.shape.dim) else [16] * len(tensor.shape.dim)
+    dims: list[Dim] = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else sizes.get(dim.dim_param) or unknown(size)
+        for dim, size in zip(tensor.shape.dim, likely, strict=True)
+    ]
+    return Fact(tensor.elem_type, tuple(dims))
