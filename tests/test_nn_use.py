@@ -7,7 +7,7 @@ import timm
 import torch
 import torchvision
 from helpers import assert_close, ops, run, warnings
-from test_nn import trained
+from test_nn import OPTIONS, trained
 from torch import nn
 from torch.nn.utils import prune
 
@@ -52,6 +52,44 @@ def test_merge_keeps_the_type_and_leaves_the_model_alone():
         conv = merge(block)
     assert block.training
     torch.testing.assert_close(conv(X.double()), block.eval()(X.double()), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("options", [*OPTIONS, *({"branches": preset} for preset in PRESETS)], ids=str)
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_merge_is_exact_and_runs_no_layer(axes, options, monkeypatch):
+    uneven = {"kernel_size": (4, 2, 5)[:axes], "stride": (2, 1, 3)[:axes], "padding": (3, 0, 1)[:axes]}
+    others = [uneven, uneven | {"out_channels": 8, "groups": 4, "dilation": 2}, {"kernel_size": (1, 3, 1)[:axes]}]
+    x = torch.randn(2, 4, *[9] * axes, dtype=torch.float64)
+    for arguments in GEOMETRIES + others:
+        arguments = {"in_channels": 4, "out_channels": 4, "kernel_size": (3,) * axes} | arguments
+        block = trained(DiverseBranchBlock(**arguments, **options, dtype=x.dtype), x)
+        with monkeypatch.context() as patch:
+            patch.setattr(nn.Sequential, "forward", None)
+            conv = merge(block)
+        torch.testing.assert_close(conv(x), block(x), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_merge_rounds_once_whatever_autocast_says(dtype):
+    block = trained(DiverseBranchBlock(4, 4, 3, padding=1), X).to(dtype)
+    with torch.autocast("cpu"):
+        conv = merge(block)
+    torch.testing.assert_close(conv.state_dict(), merge(block.double()).to(dtype).state_dict())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda branch: prune.l1_unstructured(branch[0], "weight", 0.5),
+        lambda branch: nn.utils.parametrizations.weight_norm(branch[0]),
+        lambda branch: branch.register_forward_hook(lambda module, arguments, result: 2 * result),
+        lambda branch: branch.append(torchvision.ops.FrozenBatchNorm2d(4, eps=3.0)),
+    ],
+)
+def test_a_block_with_an_edited_layer_merges(edit):
+    block = DiverseBranchBlock(4, 4, 3, 2, 1)
+    edit(block.branches[0])
+    torch.testing.assert_close(merge(trained(block, X))(X), block(X))
 
 
 def test_timm_and_fx_take_blocks():

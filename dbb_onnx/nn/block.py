@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dbb_onnx.nn import checkpoints
-from dbb_onnx.nn.layers import FAMILIES, DilatedMean, Family, NearIdentity, RingOfBias
+from dbb_onnx.nn.composition import can_compose, compose
+from dbb_onnx.nn.layers import FAMILIES, DilatedMean, Family, NearIdentity, RingOfBias, geometry
 from dbb_onnx.nn.readout import Readout
-from dbb_onnx.nn.response import as_conv
+from dbb_onnx.nn.response import measure
 
 BRANCHES = ("kxk", "1x1", "1x1-kxk", "1x1-avg", "1xk", "kx1", "identity")
 PRESETS = {
@@ -101,11 +102,24 @@ class DiverseBranchBlock(nn.Module):
 
     def fuse(self) -> nn.Module:
         """The plain Conv that this block equals in eval mode. timm's `reparameterize_model` calls it by this name."""
-        conv = as_conv(self, [before if self.padding_mode == "zeros" else 0 for before, _ in self._all_sides()])
+        conv: nn.Module = self.family.conv(**geometry(self), device="meta")
+        learns = any(parameter.requires_grad for parameter in self.parameters())
+        with torch.inference_mode(False), torch.no_grad():
+            conv.weight, conv.bias = (nn.Parameter(each, learns) for each in self._merged())
         vars(conv).update(
             {name: copy.copy(hooks) for name, hooks in vars(self).items() if name.startswith("_forward_")}
         )
-        return conv
+        return conv.train(self.training)
+
+    def _merged(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias of that Conv."""
+        like = next(self.parameters())
+        dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+        if can_compose(self) and type(self).sum_of_branches is DiverseBranchBlock.sum_of_branches:
+            weight, bias = compose(self, like.new_empty(0, dtype=dtype))
+        else:
+            weight, bias = measure(self, [before for before, _ in self._zeros], dtype)
+        return weight.to(like).contiguous(), bias.to(like).contiguous()
 
     @property
     def weight(self) -> Tensor:

@@ -9,10 +9,10 @@ from torch import nn
 
 from dbb_onnx.nn.block import DiverseBranchBlock
 from dbb_onnx.nn.checkpoints import USUAL_EPS, Site, fit_sites, main_branch, stand_in
-from dbb_onnx.nn.layers import CONVS, NORMS, FixedNorm, geometry
+from dbb_onnx.nn.layers import CONVS, NORMS, FixedNorm, geometry, has_hooks
 from dbb_onnx.nn.merging import swap
 from dbb_onnx.nn.response import copy_of
-from dbb_onnx.nn.tracing import Uses, has_hooks, uses
+from dbb_onnx.nn.tracing import Uses, uses
 
 log = logging.getLogger("dbb_onnx")
 

@@ -33,6 +33,10 @@ def geometry(conv: nn.Module) -> dict[str, Any]:
     return {name: getattr(conv, name) for name in GEOMETRY}
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def _convolve(
     input: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], groups: int
 ) -> Tensor:

@@ -1,12 +1,10 @@
-"""The one Conv that a block amounts to, read from the block's own response."""
+"""The kernel and bias that a block amounts to, read from its response. Slow, but right for any linear layers."""
 
 import copy
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-
-from dbb_onnx.nn.layers import FAMILIES, geometry
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -18,34 +16,28 @@ def copy_of(model: AnyModule) -> AnyModule:
     return copy.deepcopy(model, computed)
 
 
-def as_conv(block: Any, zeros: list[int]) -> nn.Module:
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        return _as_conv(block, zeros)
-
-
-def _as_conv(block: Any, zeros: list[int]) -> nn.Module:
+def measure(block: Any, zeros: list[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The kernel is the gradient of one output pixel, and the bias is that pixel for an input of zeros.
 
     `zeros` is the padding that the branches put before each axis. The work is done on the CPU, which has no TF32.
     """
-    like = next(block.parameters())
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    probe = copy_of(block).to("cpu", dtype).eval().requires_grad_(False)
+    learns = torch.is_grad_enabled()
     pixel = [-(-before // stride) for before, stride in zip(zeros, block.stride, strict=True)]  # clear of the padding
     starts = [at * stride - before for at, stride, before in zip(pixel, block.stride, zeros, strict=True)]
     taps = [
         slice(start, start + (size - 1) * step + 1, step)
         for start, size, step in zip(starts, block.kernel_size, block.dilation, strict=True)
     ]
-    # Groups do not mix, so each input of the batch serves one output channel of each group.
-    picks = torch.eye(block.out_channels // block.groups, dtype=dtype, device="cpu").repeat(1, block.groups)
-    x = picks.new_zeros(len(picks), block.in_channels, *(each.stop for each in taps), requires_grad=True)
-    responses = probe.sum_of_branches(x)[(..., *pixel)]
-    bias, (rows,) = responses[0], torch.autograd.grad(responses, x, picks)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        probe = copy_of(block).to("cpu", dtype).eval().requires_grad_(False)
+        if learns:  # so that gradients reach the block, and not its copy
+            for name, parameter in block.named_parameters(remove_duplicate=False):
+                owner, _, key = name.rpartition(".")
+                probe.get_submodule(owner)._parameters[key] = parameter.to("cpu", dtype)
+        # Groups do not mix, so each input of the batch serves one output channel of each group.
+        picks = torch.eye(block.out_channels // block.groups, dtype=dtype, device="cpu").repeat(1, block.groups)
+        x = picks.new_zeros(len(picks), block.in_channels, *(each.stop for each in taps), requires_grad=True)
+        responses = probe.sum_of_branches(x)[(..., *pixel)]
+        (rows,) = torch.autograd.grad(responses, x, picks, create_graph=learns)
     window: Any = (..., *taps)
-    kernel = torch.unflatten(rows[window], 1, (block.groups, -1)).transpose(0, 1).flatten(0, 1)
-
-    conv: nn.Module = FAMILIES[len(taps)].conv(**geometry(block), device="meta")
-    learns = any(parameter.requires_grad for parameter in block.parameters())
-    conv.weight, conv.bias = (nn.Parameter(each.detach().to(like).contiguous(), learns) for each in (kernel, bias))
-    return conv.train(block.training)
+    return torch.unflatten(rows[window], 1, (block.groups, -1)).transpose(0, 1).flatten(0, 1), responses[0].clone()

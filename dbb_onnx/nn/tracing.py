@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import fx, nn
 
-from dbb_onnx.nn.layers import CONVS, NORMS
+from dbb_onnx.nn.layers import CONVS, NORMS, has_hooks
 from dbb_onnx.nn.response import copy_of
 
 log = logging.getLogger("dbb_onnx")
@@ -31,10 +31,6 @@ def uses(model: nn.Module) -> Uses:
         training.read | evaluating.read,
         training.frozen,
     )
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 class _OneLevel(fx.Tracer):
