@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from dbb_onnx.nn.block import DiverseBranchBlock
-from dbb_onnx.nn.checkpoints import USUAL_EPS, Site, fit_sites, main_branch, stand_in
+from dbb_onnx.nn.checkpoints import USUAL_EPS, Site, State, fit_sites, main_branch, stand_in
 from dbb_onnx.nn.layers import CONVS, NORMS, FixedNorm, geometry, has_hooks
 from dbb_onnx.nn.merging import swap
 from dbb_onnx.nn.response import copy_of
-from dbb_onnx.nn.tracing import Uses, uses
+from dbb_onnx.nn.tracing import uses
 
 log = logging.getLogger("dbb_onnx")
 
@@ -28,10 +28,17 @@ def convert(model: nn.Module, keep_weights: bool = True, **options: Any) -> nn.M
     used = uses(holder)
     followers, sites = dict(used.pairs), []
     replacements: dict[nn.Module, nn.Module] = {}
-    for name, conv in _convertible(holder, used).items():
-        block = DiverseBranchBlock(**geometry(conv), device=conv.weight.device, dtype=conv.weight.dtype, **options)
+    left: list[Site] = []
+    for name, conv in _plain_convs(holder).items():
         follower = followers.get(name)
         norm: Any = holder.get_submodule(follower) if follower else None
+        eps = norm.eps if norm else USUAL_EPS
+        site = Site(name[2:], follower and follower[2:], False, eps, eps if keep_weights else USUAL_EPS)
+        if name in used.read:
+            log.warning("Left '%s' as it is: the model computes with its weights directly.", name[2:])
+            left.append(site)
+            continue
+        block = _block_for(conv, options)
         absorbs = bool(norm and norm.track_running_stats) and name not in used.reached
         absorbs &= follower not in used.reached | used.read | used.frozen
         _freeze_as(block, holder, name, follower, used.frozen)
@@ -40,16 +47,33 @@ def convert(model: nn.Module, keep_weights: bool = True, **options: Any) -> nn.M
         replacements[conv] = block
         if absorbs:
             replacements[norm] = stand_in(norm, block)
-        eps = norm.eps if norm else USUAL_EPS
-        sites.append(Site(name[2:], follower and follower[2:], absorbs, eps, eps if keep_weights else USUAL_EPS))
-    if not sites:
+        sites.append(site._replace(is_absorbed=absorbs))
+    if not sites and not left:
         log.warning("Found nothing to convert: no plain Conv1d, Conv2d or Conv3d has a kernel of 2 to 6 on every axis.")
     swap(holder, replacements)
-    holder[0].register_load_state_dict_pre_hook(partial(fit_sites, sites))  # type: ignore[no-untyped-call]
+    for hook in (partial(_restore_blocks, left, used.frozen, options), partial(fit_sites, sites + left)):
+        holder[0].register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
     return holder[0]
 
 
-def _convertible(holder: nn.Module, used: Uses) -> dict[str, Any]:
+def _block_for(conv: Any, options: dict[str, Any]) -> DiverseBranchBlock:
+    return DiverseBranchBlock(**geometry(conv), device=conv.weight.device, dtype=conv.weight.dtype, **options)
+
+
+def _restore_blocks(
+    left: list[Site], frozen: set[str], options: dict[str, Any], model: nn.Module, state: State, prefix: str, *_: Any
+) -> None:
+    """A checkpoint of an earlier release may have a block where a Conv is now left, as it saw fewer reads."""
+    holder, modules = nn.Sequential(model), dict(model.named_modules())
+    for site in left:
+        conv = modules.get(site.block)
+        if isinstance(conv, CONVS) and any(key.startswith(f"{prefix}{site.block}.branches.") for key in state):
+            block = _block_for(conv, options)
+            _freeze_as(block, holder, f"0.{site.block}", site.norm and f"0.{site.norm}", frozen)
+            swap(model, {conv: block})
+
+
+def _plain_convs(holder: nn.Module) -> dict[str, Any]:
     blocks = (module for module in holder.modules() if isinstance(module, DiverseBranchBlock))
     in_blocks, found = {part for block in blocks for part in block.modules()}, {}
     for name, conv in holder.named_modules():
@@ -57,8 +81,6 @@ def _convertible(holder: nn.Module, used: Uses) -> dict[str, Any]:
             continue
         if type(conv) not in CONVS or has_hooks(conv):
             log.warning("Left '%s' as it is: a subclass of a Conv, or a hook, may compute anything.", name[2:])
-        elif name in used.read:
-            log.warning("Left '%s' as it is: the model computes with its weights directly.", name[2:])
         else:
             found[name] = conv
     return found

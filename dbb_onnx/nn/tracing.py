@@ -1,5 +1,6 @@
 """Find out how a model's `forward` uses its Convs and BatchNorms. The order of attributes does not tell."""
 
+import inspect
 import logging
 from collections import Counter
 from types import CodeType
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from dbb_onnx.nn.layers import CONVS, NORMS, has_hooks
+from dbb_onnx.nn.reading import Reader, has_source
+from dbb_onnx.nn.readout import DESCRIPTIONS
 from dbb_onnx.nn.response import copy_of
 
 log = logging.getLogger("dbb_onnx")
@@ -28,9 +31,27 @@ def uses(model: nn.Module) -> Uses:
     return Uses(
         training.pairs & evaluating.pairs,
         training.reached | evaluating.reached,
-        training.read | evaluating.read,
+        training.read | evaluating.read | _read_in_source(model) | _sharing_parameters(model),
         training.frozen,
     )
+
+
+def _read_in_source(model: nn.Module) -> set[str]:
+    reader = Reader()
+    for module in model.modules():
+        reader.read_module(module)
+    return {
+        name
+        for name, module in model.named_modules()
+        if reader.read & {module, *module.parameters(recurse=False), *module.buffers(recurse=False)}
+    }
+
+
+def _sharing_parameters(model: nn.Module) -> set[str]:
+    """A weight that is tied to another module's, or kept under a second name, is read there."""
+    tensors = {name: list(module.parameters(recurse=False)) for name, module in model.named_modules()}
+    owners = Counter(each for own in tensors.values() for each in own)
+    return {name for name, own in tensors.items() if any(owners[each] > 1 for each in own)}
 
 
 class _OneLevel(fx.Tracer):
@@ -52,14 +73,18 @@ def _uses(model: nn.Module, training: bool) -> Uses:
             log.debug("Could not trace '%s': %s", prefix, error)
             # It may step through the layers of a Sequential by itself.
             calls.update(layer for child in parent.children() if isinstance(child, nn.Sequential) for layer in child)
-            found.reached.update(f"{prefix}.{name}".lstrip(".") for name in _within_reach(parent))
+            words = _words(parent)
+            reached = {f"{prefix}.{name}".lstrip(".") for name in _within_reach(parent, words)}
+            found.reached.update(reached)
+            if words & {"weight", "bias"} and not has_source(parent.forward):
+                found.read.update(reached)
             continue
         names = {node: f"{prefix}.{node.target}".lstrip(".") for node in nodes if node.op == "call_module"}
         calls.update(map(model.get_submodule, names.values()))
         for node, name in names.items():
             found.pairs.update((name, names[user]) for user in node.users if len(node.users) == 1 and user in names)
         for node in nodes:
-            if node.op == "get_attr" and any(user.target is not getattr for user in node.users):
+            if node.op == "get_attr" and not all(map(_is_description, node.users)):
                 found.read.add(f"{prefix}.{node.target}".lstrip(".").rpartition(".")[0])
     owners = Counter(child for parent in model.modules() for child in parent.children())
     once = {name for name, module in model.named_modules() if calls[module] == owners[module] == 1}
@@ -67,15 +92,24 @@ def _uses(model: nn.Module, training: bool) -> Uses:
     return found._replace(pairs=pairs)
 
 
-def _within_reach(parent: nn.Module) -> list[str]:
-    """The descendants that its `forward` spells out, or could come to by walking or indexing."""
-    words, pending = set[str](), [getattr(parent.forward, "__code__", None)]
+def _is_description(node: fx.Node) -> bool:
+    return node.target is getattr and node.args[1] in DESCRIPTIONS
+
+
+def _words(parent: nn.Module) -> set[str]:
+    """The names and strings in its `forward`, and in the helpers that it calls."""
+    words, pending = set[str](), [getattr(inspect.unwrap(parent.forward), "__code__", None)]
     for code in filter(None, pending):
         new = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))} - words
         words |= new
         pending += [each for each in code.co_consts if isinstance(each, CodeType)]
         called = [each for word in new for each in _user_functions(parent, word)]
         pending += [getattr(each, "__code__", None) for each in called]
+    return words
+
+
+def _within_reach(parent: nn.Module, words: set[str]) -> list[str]:
+    """The descendants that those words spell out, or could come to by walking or indexing."""
     return [
         name
         for name, _ in parent.named_modules()
