@@ -1,13 +1,12 @@
 """What goes into the subgraphs of If, Loop and Scan, and what comes out. Declared shapes play no part in it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from onnx import GraphProto
 
-from dbb_onnx.algebra.size import guess, unknown
 from dbb_onnx.files import protos
-from dbb_onnx.graph.facts import Fact, declared, of_rank
+from dbb_onnx.graph.facts import Fact, common, declared, of_rank
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ def read_bodies(node: Node, read: Reader, unsteady: set[str]) -> tuple[list["Gra
     views = [read(index, {}) for index in range(len(bodies))]
     if node.op != "If" or node.obstacle:
         return views, []
-    return views, [_either(facts) for facts in zip(*map(_results, may_run(node, views)), strict=False)]
+    return views, [common(facts) for facts in zip(*map(_results, may_run(node, views)), strict=False)]
 
 
 def taken_branch(node: Node) -> int | None:
@@ -44,14 +43,6 @@ def may_run(node: Node, bodies: list["Graph"]) -> list["Graph"]:
 
 def _results(body: "Graph") -> list[Fact]:
     return [body.tensors[value.name].fact for value in body.proto.output]
-
-
-def _either(facts: Sequence[Fact]) -> Fact:
-    dtype = max(fact.dtype for fact in facts)
-    if len({_rank(fact) for fact in facts}) > 1 or facts[0].shape is None:
-        return Fact(dtype)
-    columns = zip(*(fact.dims for fact in facts), strict=True)
-    return Fact(dtype, tuple(dims[0] if len(set(dims)) == 1 else unknown(max(map(guess, dims))) for dims in columns))
 
 
 def _rank(fact: Fact) -> int | None:

@@ -29,6 +29,7 @@ class Fact:
     shape: Shape | None = None
     constant: Lazy[Array] | None = None
     sizes: Array | None = None  # the value of a shape tensor that is partly symbolic: `Dim` objects
+    item: "Fact | None" = None  # of a sequence: what holds for all its tensors
 
     @staticmethod
     def of(array: Array, dtype: int | None = None) -> "Fact":
@@ -102,6 +103,15 @@ def likely_shape(dims: Sequence[int | None]) -> tuple[int, ...]:
 def of_rank(dtype: int, likely: Iterable[Dim]) -> Fact:
     """A tensor whose sizes are unknown, but are likely to be these."""
     return Fact(dtype, tuple(unknown(guess(size)) for size in likely))
+
+
+def common(facts: Sequence[Fact]) -> Fact:
+    """Of a tensor that is any one of these."""
+    dtype, shapes = max(fact.dtype for fact in facts), [fact.shape for fact in facts if fact.shape is not None]
+    if len(shapes) < len(facts) or len(set(map(len, shapes))) > 1:
+        return Fact(dtype)
+    columns = zip(*shapes, strict=True)
+    return Fact(dtype, tuple(dims[0] if len(set(dims)) == 1 else unknown(max(map(guess, dims))) for dims in columns))
 
 
 def with_size(fact: Fact, axis: int, size: Dim) -> Fact:

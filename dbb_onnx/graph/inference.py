@@ -21,6 +21,7 @@ from dbb_onnx.graph.constants import MISFITS, NEVER_FOLDED, evaluator, is_quick
 from dbb_onnx.graph.facts import INDICES, PLAIN, READABLE, SMALL, Fact, of_rank
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
+from dbb_onnx.graph.sequences import SEQUENCE_RULES
 from dbb_onnx.graph.shapes import SHAPE_RULES
 from dbb_onnx.graph.size_values import evaluate_sizes
 from dbb_onnx.graph.validity import Invalid, check_operands
@@ -68,7 +69,7 @@ class Inference:
             node.obstacle = why.with_traceback(None)
             return [UNKNOWN] * len(node.outputs)
         # A size that was made up for this node says nothing about the next one like it.
-        if not node.is_disputed and all(newest_unknown(fact.shape or ()) < start for fact in answer):
+        if not node.is_disputed and all(newest_unknown((fact.item or fact).shape or ()) < start for fact in answer):
             self._answers[key] = answer
         return answer
 
@@ -88,7 +89,7 @@ class Inference:
             self._answers.clear()
 
     def _intern(self, fact: Fact) -> Fact:
-        return fact if fact.is_known else self._interned.setdefault((fact.dtype, fact.shape), fact)
+        return fact if fact.is_known or fact.item else self._interned.setdefault((fact.dtype, fact.shape), fact)
 
     def _work_out(self, node: Node) -> list[Fact]:
         self._check_arity(node)
@@ -103,6 +104,9 @@ class Inference:
             return [Fact.of(np.array(product(operands[0].shape), object), TensorProto.INT64)]
         if node.op == "Identity":
             return operands
+        if node.op in SEQUENCE_RULES:
+            with suppress(Refusal, IndexError):
+                return [SEQUENCE_RULES[node.op](node)]
         if node.op == "Squeeze" and (node.attributes.get("axes") == [] or (0,) in [f.shape for f in operands[1:]]):
             node.is_disputed = True  # onnxruntime drops every axis of size one, and ONNX none
             return [Fact(operands[0].dtype)]
@@ -175,6 +179,8 @@ class Inference:
             raise Invalid(error) from error
         if any(isinstance(dim, int) and not 0 <= dim < 2**63 for dim in fact.dims):
             raise Invalid("its result would have a negative or endless size")
+        if node.op == "Reshape" and 0 in fact.dims and not node.inputs[1].fact.constant:
+            node.is_disputed = True  # onnxruntime would put -1 for a lone computed size, which an empty tensor refuses
         if is_contested:
             claim = onnx_inference.claimed(node, self.opset)[0].shape
             node.is_disputed = claim is not None and (

@@ -188,9 +188,8 @@ class Node(_ByIdentity, gs.Node):
             side.clear()
 
     def touch(self) -> None:
-        self.edited = True
+        self.edited, self.evidence = True, []
         if self.has_bodies:  # its proto may be another by now
-            self.evidence = []
             self.__dict__.pop("attributes", None)
         if self.call:
             self.call.intact = False

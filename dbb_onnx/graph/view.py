@@ -239,7 +239,7 @@ class Graph:
         for old, new in rewrite.results.items():
             if new in made:
                 new.successor = old
-                old.fact = new.fact if old.fact.shape is None else old.fact
+                old.fact = new.fact if old.fact.shape is None or new.fact.constant else old.fact
                 stale += [self._release(old), old]
             elif not new.name:
                 stale += [self._release(old), old]

@@ -38,7 +38,8 @@ class Tracer:
 
     def __init__(self, start: Tensor, end: Tensor) -> None:
         self.start, self.end = start, end
-        self.bases = dict(dim.split() for dim in start.fact.dims if isinstance(dim, Size))  # each with its shift
+        parts = [dim.split() for dim in start.fact.dims if isinstance(dim, Size)]
+        self.bases = dict(sorted(parts, key=lambda part: -part[1]))  # each with its least shift
         self.nodes: list[Node] = []
         leaves: list[Tensor] = []
         seen, stack = {start}, [(end, False)]
@@ -146,7 +147,9 @@ class Tracer:
             return [sizes[dim.split()[0]] + dim.split()[1] if isinstance(dim, Size) else dim for dim in dims]
 
         shape = resolve(self.start.fact.dims)
-        if not 0 < prod(shape) <= limits.TRACED_ELEMENTS:
+        if min(shape) < 1:
+            return None
+        if prod(shape) > limits.TRACED_ELEMENTS:
             raise Refusal("it looks like hand-built padding, but the tensor is too large to check that")
         markers = np.arange(MARKER, MARKER * (prod(shape) + 1), MARKER).reshape(shape)
         values = {self.start: markers, **self.constants}
