@@ -151,3 +151,36 @@ def test_a_rewrite_that_never_stops_is_stopped_with_a_warning(caplog):
     assert_same(model, apply_passes(model, rewrites=[swap]))
     (warning,) = warnings(caplog)
     assert f"after {MOST_USER_ROUNDS} rounds" in warning
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_rewrite_that_reads_its_own_result_is_not_applied(steps):
+    def from_below(node, graph):
+        later = node.outputs[0]
+        for _ in range(steps):
+            later = later.readers[0].outputs[0]
+        return Builder(graph, node.outputs[0], [node]).finish(later.name)
+
+    model = parse("g (float[4] x) => (float[4] y) { a = Relu(x) b = Abs(a) c = Abs(b) y = Tanh(c) }")
+    assert driven(model, Pass("loop", "", rewriters={"Relu": from_below}))[0] == model
+
+
+def test_two_rewrites_cannot_make_a_loop_between_them():
+    def from_the_other(node, graph):
+        other = "d" if node.op == "Relu" else "b"
+        return Builder(graph, node.outputs[0], [node]).finish(other) if other in graph.tensors else None
+
+    model = parse("g (float[4] x) => (float[4] y) { a = Relu(x) b = Tanh(a) c = Abs(x) d = Tanh(c) y = Add(b, d) }")
+    rewriters = dict.fromkeys(("Relu", "Abs"), from_the_other)
+    result = Driver([Pass("swap", "", rewriters=rewriters)]).run(lambda: view(model)).to_model()
+    assert operators(result) == ["Abs", "Tanh", "Tanh", "Add"]
+
+
+def test_reading_a_nodes_attributes_changes_nothing():
+    model = parse("""g (float[N,4] x) => (float[N,4] y) <bool yes = {1}> {
+      t = Identity(x)
+      y = If(yes) <then_branch = a () => (float[N,4] p) { i = Identity(t) p = Relu(i) }, else_branch = b () => (float[N,4] q) { q = Neg(t) }>
+    }""")
+    result = apply_passes(model, rewrites=[lambda node, build: node.attributes])
+    assert operators(result) == ["Relu"]
+    assert_same(model, result)

@@ -180,17 +180,17 @@ def require(dim: Dim, lowest: int) -> bool:
     """Note that no run succeeds unless a size is this large. Returns whether that says anything new of a symbol."""
     if not isinstance(dim, Size) or len(dim.terms) > 1 or least(dim) >= lowest:
         return False
-    (((symbol, *others), coefficient),) = dim.terms
-    if others or coefficient < 0 or symbol.function not in (None, floordiv):
-        return False
+    ((factors, coefficient),) = dim.terms
     lowest = -((dim.number - lowest) // coefficient)
-    if symbol.function:
-        dividend, divisor = symbol.operands
-        require(dividend, lowest * guess(divisor))
-        if least(dividend) < lowest * guess(divisor):
-            return False
-    symbol.least = lowest
-    return True
+    if coefficient < 0 or (lowest > 1 and len(factors) > 1):
+        return False
+    before = [symbol.least for symbol in factors]
+    for symbol in factors if len(factors) == 1 or (lowest == 1 and min(before) >= 0) else ():
+        if symbol.function is floordiv:
+            require(symbol.operands[0], lowest * guess(symbol.operands[1]))
+        if symbol.function in (None, floordiv) or lowest <= 1:  # checks pick sizes by those two kinds alone
+            symbol.least = max(symbol.least, lowest)
+    return before != [symbol.least for symbol in factors]
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -50,8 +50,7 @@ def _miss(reason: str, remedy: str = "", detail: str = "") -> NearMiss:
 
 
 def _told(graph: Graph, refusals: Mapping[Node, Refusal]) -> Found:
-    obstacles = {node: node.obstacle for node in graph.nodes if node.obstacle}
-    obstacles |= {node: DISPUTED for node in graph.nodes if node.is_disputed}
+    obstacles = {node: node.obstacle or DISPUTED for node in graph.nodes if node.obstacle or node.is_disputed}
     return ((node, _miss(why.reason, why.remedy)) for node, why in {**refusals, **obstacles}.items() if why.reason)
 
 

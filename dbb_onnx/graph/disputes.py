@@ -6,9 +6,8 @@ that are computed hide from it a node that is invalid, or whose shape those rule
 
 from dbb_onnx.graph.control_flow import may_run
 from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph.nodes import Tensor
 from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.validity import Invalid
 from dbb_onnx.graph.view import Graph
 
 
@@ -23,7 +22,7 @@ def would_reveal(graph: Graph, rewrite: Rewrite) -> bool:
 
 def _is_computed_size(tensor: Tensor) -> bool:
     is_weight = tensor.fact.dtype in REALS and len(tensor.fact.shape or ()) > 1
-    return bool(tensor.producer and tensor.producer.op != "Constant" and not tensor.is_data and not is_weight)
+    return tensor.is_computed and not tensor.is_data and not is_weight
 
 
 def held(graph: Graph) -> set[Tensor]:
@@ -35,7 +34,7 @@ def held(graph: Graph) -> set[Tensor]:
     for node in graph.nodes:
         bodies = graph.bodies(node)
         follows = found and not found.isdisjoint(node.inputs)
-        if follows or _is_disputed(node) or (bodies and any(map(_has_dispute, may_run(node, bodies)))):
+        if follows or node.is_disputed or (bodies and any(map(_has_dispute, may_run(node, bodies)))):
             found.update(node.outputs)
         elif any(map(_has_dispute, bodies)):  # the If itself may go, and takes the trouble with it
             read_in_vain += node.inputs
@@ -46,9 +45,5 @@ def held(graph: Graph) -> set[Tensor]:
     return found
 
 
-def _is_disputed(node: Node) -> bool:
-    return node.is_disputed or isinstance(node.obstacle, Invalid)
-
-
 def _has_dispute(graph: Graph) -> bool:
-    return any(_is_disputed(node) or any(map(_has_dispute, graph.bodies(node))) for node in graph.nodes)
+    return any(node.is_disputed or any(map(_has_dispute, graph.bodies(node))) for node in graph.nodes)

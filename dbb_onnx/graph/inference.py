@@ -3,7 +3,7 @@
 Shapes recorded in the file are not trusted: they go stale when someone edits the inputs.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from math import prod
 
@@ -12,7 +12,18 @@ from onnx import TensorProto
 
 from dbb_onnx import limits
 from dbb_onnx.algebra.lazy import Lazy
-from dbb_onnx.algebra.size import Shape, Size, is_static, newest_unknown, next_serial, product, require, substituted
+from dbb_onnx.algebra.size import (
+    Dim,
+    Shape,
+    Size,
+    is_static,
+    least,
+    newest_unknown,
+    next_serial,
+    product,
+    require,
+    substituted,
+)
 from dbb_onnx.errors import Disputed, InputError, Refusal
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import onnx_inference, operators
@@ -75,15 +86,7 @@ class Inference:
 
     def learn(self, node: Node) -> None:
         """From a node that every run goes through: sizes at which it would fail need not be allowed for."""
-        learned = False
-        if node.op == "Conv" and not node.obstacle:  # which onnxruntime refuses to make empty
-            learned = any([require(length, 1) for length in (node.facts[0].shape or ())[2:]])  # noqa: C419
-        elif node.op in operators.BROADCASTING and not is_static(node.facts[0].shape or ()):
-            for pair in demands(node):
-                for size, other in (pair, pair[::-1]):
-                    if isinstance(size, Size) and (symbol := size.symbol) and not size.number and symbol.least == 0:
-                        beside_zero = substituted(other, {symbol: 0})
-                        learned |= isinstance(beside_zero, int) and beside_zero > 1 and require(size, 1)
+        learned = [size for size in _never_zero(node) if require(size, 1)]
         if learned:
             self.lessons += 1
             self._answers.clear()
@@ -188,6 +191,21 @@ class Inference:
                 or any(isinstance(a, int) and a != b for a, b in zip(claim, fact.dims, strict=True))
             )
         return [fact, *(onnx_inference.believed(node, self.opset)[1:] if len(node.outputs) > 1 else ())]
+
+
+def _never_zero(node: Node) -> Iterator[Dim]:
+    """Sizes that are above zero if a node runs."""
+    if is_static(shape := node.facts[0].shape or ()) or node.obstacle:
+        return
+    if node.op == "Conv":  # which onnxruntime refuses to make empty
+        yield from shape[2:]
+    elif node.op == "Reshape" and node.inputs[1].fact.is_small and not node.attributes.get("allowzero"):
+        target = node.inputs[1].fact.symbolic_value().tolist()
+        yield from (size for size, asked in zip(shape, target, strict=True) if -1 in target and asked != -1)
+    elif node.op in operators.BROADCASTING:  # zero cannot be broadcast against what a Reshape copies in its place
+        for size, other in (each for pair in demands(node) for each in (pair, pair[::-1])):
+            if isinstance(size, Size) and (symbol := size.symbol) and not size.number and symbol.least == 0:
+                yield from [size] if least(substituted(other, {symbol: 0})) > 1 else ()
 
 
 def _element_type(node: Node) -> int:

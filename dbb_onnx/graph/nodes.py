@@ -100,6 +100,10 @@ class Tensor(_ByIdentity, gs.Variable):
         return self.from_data and not self.fact.is_known and bool(self.name)
 
     @property
+    def is_computed(self) -> bool:
+        return bool(self.inputs) and self.inputs[0].op != "Constant"
+
+    @property
     def producer(self) -> "Node | None":
         return self.inputs[0] if self.inputs else None
 
@@ -161,7 +165,7 @@ class Node(_ByIdentity, gs.Node):
     obstacle: Refusal | None = None  # why no rule may touch it
     edited = False  # its tensors differ from those that its proto names
     is_attached = False
-    is_disputed = False  # ONNX's inference gives its result a size that onnxruntime may not
+    is_disputed = False  # if ONNX's inference knew all that we do, it would reject the node or get its shape wrong
     depth = 0  # no less than that of any node that it reads
 
     def __init__(self, proto: NodeProto, inputs: list[Tensor], outputs: list[Tensor], opset: int) -> None:

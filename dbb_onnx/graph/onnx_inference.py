@@ -1,11 +1,13 @@
 """What ONNX's own inference makes of one node, and how far that is believed."""
 
+from collections.abc import Mapping, Sequence
+
 from onnx import NodeProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
 
 from dbb_onnx.algebra.size import Dim, Size, guess, unknown
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files import protos
-from dbb_onnx.graph.facts import INDICES, SMALL, Fact, of_rank
+from dbb_onnx.graph.facts import INDICES, SMALL, Fact, input_fact, of_rank
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 from dbb_onnx.graph.operators import REDUCTIONS
 from dbb_onnx.graph.validity import Invalid
@@ -29,24 +31,38 @@ def believed(node: Node, opset: int) -> list[Fact]:
     return [fact if fact.shape is None else of_rank(fact.dtype, fact.shape) for fact in facts]
 
 
-def claimed(node: Node, opset: int) -> list[Fact]:
+def rejects_as_declared(node: Node, opset: int, declarations: Mapping[str, TypeProto]) -> bool:
+    """Whether what the file states of its operands is enough for ONNX to call a node invalid."""
+    stated = [
+        input_fact(declarations.get(tensor.name, TypeProto())) if tensor.is_computed else tensor.fact
+        for tensor in node.operands
+    ]
+    try:
+        claimed(node, opset, stated)
+    except Invalid:
+        return True
+    return False
+
+
+def claimed(node: Node, opset: int, operands: Sequence[Fact] = ()) -> list[Fact]:
     """Raises `Invalid` where a runtime that knew as much would refuse to load the model."""
+    facts = zip(node.operands, operands or [tensor.fact for tensor in node.operands], strict=True)
+    known = {tensor.name: fact for tensor, fact in facts if tensor.name}
     names: dict[Size, str] = {}
     types, data = {}, {}
     proto = NodeProto(input=[t.name for t in node.operands], output=[t.name for t in node.outputs])
     protos.copy_fields(node.proto, proto, {"input", "output", "domain", "name", "doc_string"})
     try:
-        for tensor in (tensor for tensor in node.operands if tensor.name):
-            fact = tensor.fact
+        for name, fact in known.items():
             dims = [names.setdefault(d, f"d{len(names)}") if isinstance(d, Size) else d for d in fact.shape or ()]
-            types[tensor.name] = helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else dims)
+            types[name] = helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else dims)
             if fact.constant and fact.elements <= (SMALL if fact.dtype in INDICES else 8):
-                data[tensor.name] = numpy_helper.from_array(fact.value())
+                data[name] = numpy_helper.from_array(fact.value())
         found = shape_inference.infer_node_outputs(
             defs.get_schema(node.op, opset), proto, types, data, opset_imports=[helper.make_opsetid("", opset)]
         )
     except (shape_inference.InferenceError, checker.ValidationError) as error:
-        if all(tensor.fact.dtype for tensor in node.operands if tensor.name):  # else that is what it objects to
+        if all(fact.dtype for fact in known.values()):  # else that is what it objects to
             raise Invalid(str(error).partition("\n")[0]) from error
         return [UNKNOWN] * len(node.outputs)
     except (Refusal, RuntimeError, ValueError):

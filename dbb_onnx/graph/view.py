@@ -19,6 +19,7 @@ from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.control_flow import read_bodies
 from dbb_onnx.graph.facts import Fact, declared, input_fact, likely_shape, of_rank
 from dbb_onnx.graph.nodes import UNKNOWN, Call, Node, Tensor
+from dbb_onnx.graph.onnx_inference import rejects_as_declared
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.twins import Twins
 from dbb_onnx.graph.validity import Invalid
@@ -151,7 +152,7 @@ class Graph:
         evidence = [inference.lessons, *[tensor.fact for tensor in node.inputs]]
         if evidence != node.evidence:
             node.evidence, node.facts = evidence, self._work_out(node)
-            if not self.outer and node.is_attached:  # any other node may never run
+            if not self.outer and node.is_attached and node.facts:  # any other node may never run
                 inference.learn(node)
         from_data = node.op != "Shape" and any(tensor.is_data for tensor in node.inputs)
         for tensor, fact in zip(node.outputs, node.facts, strict=False):
@@ -159,6 +160,8 @@ class Graph:
 
     def _work_out(self, node: Node) -> list[Fact]:
         facts = self.context.inference.outputs(node)
+        if isinstance(node.obstacle, Invalid):
+            node.is_disputed = not rejects_as_declared(node, self.context.opset, self._declarations)
         if node.has_bodies:
             node.bodies, found = read_bodies(node, partial(self.read_body, node), self.context.unsteady)
             facts = [*found, *facts[len(found) :]]

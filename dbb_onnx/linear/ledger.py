@@ -45,6 +45,7 @@ class Option(Recipe):
     form: Form
     tensor: Tensor | None = None
     parts: tuple["Option", ...] = ()
+    reach: int = 0  # how many ops it looks past, each as often as it is read
     passes: frozenset[str] = frozenset()
     through: Sequence[Node] = ()  # for a source that stands in for another tensor, the nodes that relate the two
 

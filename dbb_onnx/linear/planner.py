@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import product
 from math import inf
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra import window as windows
@@ -25,7 +25,7 @@ from dbb_onnx.linear.graph import LinearGraph
 from dbb_onnx.linear.ledger import Ledger, Option, Price, Recipe
 from dbb_onnx.linear.op import source_form
 
-KEPT_OPTIONS = 5  # the cheapest, and as many again of those with the fewest sources
+KEPT_OPTIONS = 5  # the cheapest, as many of those with the fewest sources, and the one that reaches furthest back
 MANY_OPERANDS = 32  # past this, only one of each
 MOST_SOURCES = 32  # that a sum or Concat takes over from one operand, so that a long chain takes linear time
 MOST_TAPS = 1 << 14
@@ -142,8 +142,10 @@ class Planner:
         options = list(by_sources.values())
         kept = KEPT_OPTIONS if len(self.linear.ops[tensor].inputs) <= MANY_OPERANDS else 1
         if len(options) > 2 * kept:
+            furthest = max(options, key=attrgetter("reach"))
             options.sort(key=self._rough_cost)
             options[kept:] = sorted(options[kept:], key=lambda option: len(option.sources))[:kept]
+            options += [] if furthest in options else [furthest]
         return options
 
     def _rough_cost(self, option: Option) -> float:
@@ -165,6 +167,7 @@ class Planner:
         passes = self.linear.passes[tensor].union(*(part.passes for part in parts))
         sources = tuple(dict.fromkeys(term.source.tensor for term in form.terms))
         option = Option(sources, Price(inf), form=form, tensor=tensor, parts=parts, passes=passes)  # type: ignore[arg-type]
+        option.reach = 1 + sum(part.reach for part in parts)
         if form.moves <= self.moves and (step := lower(form)):
             written = 1 + sum(term.filter.kind > Kind.UNIT for term in form.terms)
             option.price = Price(step.cost + INERTIA * written, step.nodes, step.filters, step.weights)
