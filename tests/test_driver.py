@@ -16,6 +16,7 @@ from dbb_onnx.graph.builder import Builder
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline import PASSES, select
 from dbb_onnx.pipeline.driver import MOST_USER_ROUNDS, Driver
+from dbb_onnx.pipeline.measure import Effect
 from dbb_onnx.report.record import Verification
 
 CHOICES = [("--skip", each.name) for each in PASSES if each.default] + [("--with", "border-term")]
@@ -184,3 +185,13 @@ def test_reading_a_nodes_attributes_changes_nothing():
     result = apply_passes(model, rewrites=[lambda node, build: node.attributes])
     assert operators(result) == ["Relu"]
     assert_same(model, result)
+
+
+def test_a_step_that_always_looks_like_progress_is_taken_once(monkeypatch):
+    def again(node, graph):
+        build = Builder(graph, node.outputs[0], [node])
+        return build.finish(build.node("Relu", node.inputs[0].name))
+
+    monkeypatch.setattr(Effect, "is_progress", True)
+    model = parse("g (float[4] x) => (float[4] y) { y = Relu(x) }")
+    assert len(driven(model, Pass("again", "", rewriters={"Relu": again}))[1].changes) == 1

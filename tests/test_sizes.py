@@ -199,3 +199,11 @@ def test_a_node_goes_only_if_it_passes_inf_and_nan_on(body, goes):
     onnx.checker.check_model(result, full_check=True)
     np.testing.assert_array_equal(run(result, given), run(model, given))
     assert (operators(result) == ["Neg"]) == goes
+
+
+def test_a_size_that_comes_to_zero_in_a_check_raises_no_false_alarm():
+    model = parse("""g (float[N,T] x) => (int64[1] y) <int64 one = {1}, int64 zero = {0}, int64[1] axis = {0}> {
+      s = Shape(x) n = Gather(s, zero) t = Gather(s, one) d = Sub(n, t)
+      r = Range(one, d, one) c = Cast<to=1>(r) size = Shape(c) length = Gather(size, zero) y = Unsqueeze(length, axis)
+    }""")
+    assert "Unsqueeze" not in ops(optimized(model))

@@ -88,7 +88,7 @@ class _Region:
                 return np.array([resolve(dim) for dim in fact.sizes.flat], fact.numpy_type).reshape(fact.sizes.shape)
             if fact.constant:
                 return fact.value()
-            shape = [max(1, resolve(dim)) for dim in fact.dims]
+            shape = [max(0, resolve(dim)) for dim in fact.dims]
             if name in self.fills:
                 return np.full(shape, self.fills[name], fact.numpy_type)
             if name in self.rows:

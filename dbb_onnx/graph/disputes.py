@@ -4,9 +4,12 @@ A runtime infers shapes with ONNX's rules as it loads a model, in every branch, 
 that are computed hide from it a node that is invalid, or whose shape those rules get wrong. They must stay hidden.
 """
 
+from collections.abc import Iterator
+
+from dbb_onnx.files import protos
 from dbb_onnx.graph.control_flow import may_run
 from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.nodes import Tensor
+from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.view import Graph
 
@@ -38,11 +41,20 @@ def held(graph: Graph) -> set[Tensor]:
             found.update(node.outputs)
         elif any(map(_has_dispute, bodies)):  # the If itself may go, and takes the trouble with it
             read_in_vain += node.inputs
+        read_in_vain += (
+            [graph.tensors[name] for name in _stored_within(node) if name in graph.tensors] if bodies else ()
+        )
     found.update(read_in_vain)
     for node in reversed(graph.nodes) if found else ():
         if not found.isdisjoint(node.outputs):
             found.update(node.inputs)
     return found
+
+
+def _stored_within(node: Node) -> Iterator[str]:
+    """If an outer tensor has such a name too, ONNX holds the two shapes against each other."""
+    graphs = (graph for body in protos.bodies(node.proto) for graph in protos.graphs_in(body))
+    return (tensor.name for graph in graphs for tensor in getattr(graph, "initializer", ()))
 
 
 def _has_dispute(graph: Graph) -> bool:

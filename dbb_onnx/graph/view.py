@@ -242,7 +242,8 @@ class Graph:
         for old, new in rewrite.results.items():
             if new in made:
                 new.successor = old
-                old.fact = new.fact if old.fact.shape is None or new.fact.constant else old.fact
+                old.fact = new.fact if old.fact.shape is None or new.fact.is_known else old.fact
+                old.from_data = new.from_data
                 stale += [self._release(old), old]
             elif not new.name:
                 stale += [self._release(old), old]

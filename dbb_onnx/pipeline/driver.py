@@ -46,12 +46,14 @@ class Driver:
         self._wrong: dict[str, set[str]] = defaultdict(set)  # tensors whose rewrite failed its check, for each graph
         self._user_rounds: Counter[str] = Counter()
         self._refusals: dict[Node, Refusal] = {}
+        self._steps: Counter[tuple[str, ...]] = Counter()
         self._applied = 0
 
     def run(self, read: Callable[[], Graph]) -> Graph:
         """Regions are checked in batches, after the fact. If one was wrong, the work starts again without it."""
         while True:
             self._user_rounds.clear()
+            self._steps.clear()
             with np.errstate(all="ignore"):  # whatever is not finite is refused where it would be stored
                 graph = read()
                 if self.recorder:
@@ -115,6 +117,8 @@ class Driver:
                 effect = None if by.is_users or by.is_timed else Effect(graph, [rewrite])
                 if (effect and not effect.is_progress) or (by.is_users and not with_users):
                     continue
+                if effect and self._goes_in_circles(graph, effect):
+                    continue
                 if effect and effect.grows_for_nothing:
                     growing.append(rewrite)
                 elif self._apply(graph, [rewrite]):
@@ -129,6 +133,14 @@ class Driver:
         self._user_rounds[graph.place] += user_acted
         if user_acted and self._user_rounds[graph.place] == MOST_USER_ROUNDS:
             log.warning("Your rewrites still changed the graph after %d rounds, and were stopped.", MOST_USER_ROUNDS)
+
+    def _goes_in_circles(self, graph: Graph, effect: Effect) -> bool:
+        """The measure rests on what is known of sizes, which changes. So a step that frees no node is taken once."""
+        if len(effect.added) < len(effect.removed) or not effect.added or effect.grows_for_nothing:
+            return False
+        step = graph.place, effect.rewrites[0].tensor.name, *(node.op for node in (*effect.removed, *effect.added))
+        self._steps[step] += 1
+        return self._steps[step] > 1
 
     def _proposals(
         self, graph: Graph, node: Node, rewriters: Iterable[tuple[Pass, Rewriter]]
