@@ -22,8 +22,8 @@ from dbb_onnx.explain.recorder import Recorder
 from dbb_onnx.files import paths
 from dbb_onnx.files.reading import ModelOrPath, open_model
 from dbb_onnx.files.writing import check_output
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import Context, InputShapes
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.custom import UserRewrite, as_pass
 from dbb_onnx.pipeline import select
 from dbb_onnx.pipeline.job import Job, Result, Rewriting

@@ -13,8 +13,8 @@ from onnx import helper, numpy_helper
 from dbb_onnx import apply_passes, optimize
 from dbb_onnx.cli import main
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import Context
-from dbb_onnx.graph.view import Graph
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "models" / "sample_dbb.onnx"

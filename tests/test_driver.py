@@ -12,7 +12,7 @@ from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.recorder import Recorder
-from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph import Builder
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline import PASSES, select
 from dbb_onnx.pipeline.driver import MOST_USER_ROUNDS, Driver

@@ -6,8 +6,8 @@ from helpers import operators, parse, run
 
 from dbb_onnx import apply_passes
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import Context
-from dbb_onnx.graph.view import Graph
 
 CONSTANTS = """<float[2,3] a = {1, -2, 3, -4, 5, 6}, int64[4] n = {7, -7, 6, -1}, int64[1] two = {2}, int64[1] back = {-1},
   int64[1] far = {-100}, int64[1] farther = {-200}, int64[1] zero = {0}, int64[2] same = {0, -1}, int64[4] sides = {0, -1, 1, 2},

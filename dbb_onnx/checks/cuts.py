@@ -14,11 +14,11 @@ from onnx import ModelProto, NodeProto, helper
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import Size
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.operators import COMPARISONS
 from dbb_onnx.graph.shapes import RESHAPES
-from dbb_onnx.graph.view import Graph
 
 # They can turn a tiny difference into a large one, or hide a large one.
 ABRUPT = frozenset(

@@ -16,8 +16,8 @@ from dbb_onnx.checks.input_sizes import InputSizes, Sizes
 from dbb_onnx.checks.input_uses import uses_of
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.wording import spelled_shapes
 
 KNOB_ELEMENTS = 4  # an input this small, beside a larger one, is a setting such as a speed or a sample rate

@@ -7,10 +7,8 @@ from typing import TypeAlias
 
 from dbb_onnx.algebra.size import Dim, Size, Symbol, guess, symbols_under
 from dbb_onnx.algebra.wiring import overlap
-from dbb_onnx.graph import concrete
+from dbb_onnx.graph import Graph, Node, concrete
 from dbb_onnx.graph.facts import INDICES
-from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.view import Graph
 
 COMMON = (
     64,

@@ -7,11 +7,10 @@ import numpy as np
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.operators import COMPARISONS
 from dbb_onnx.graph.shapes import RESHAPES
-from dbb_onnx.graph.view import Graph
-from dbb_onnx.passes.conv_bn import AFFINE_OPS, read_affine
+from dbb_onnx.passes.blocks.conv_bn import AFFINE_OPS, read_affine
 
 # Their results hold values of their first operand.
 KEEP_VALUES = {

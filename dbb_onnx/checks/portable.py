@@ -9,8 +9,8 @@ from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import Context, InputShapes
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.graph.windows import read_window
 
 # The CPU provider has a Conv for neither.

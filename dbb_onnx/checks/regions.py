@@ -20,13 +20,10 @@ from dbb_onnx.checks.compare import Verdict, compare, worst
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import concrete
+from dbb_onnx.graph import Graph, Node, Rewrite, concrete
 from dbb_onnx.graph.constants import has_effects
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import REALS, Fact
-from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.record import Mismatch, Verification
 
 log = logging.getLogger("dbb_onnx")

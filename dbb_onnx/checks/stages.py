@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from onnx import ModelProto, TensorProto
 
 from dbb_onnx.files.storage import Storage, byte_size, is_external
+from dbb_onnx.graph import Graph, Node
 from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import READABLE
-from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.view import Graph
 
 STAGE_BYTES = 1 << 28
 PASSABLE = READABLE - {TensorProto.BFLOAT16}  # between sessions, as NumPy arrays

@@ -13,8 +13,8 @@ from dbb_onnx.checks.given import Feed, named
 from dbb_onnx.checks.settings import SECONDS, checked_provider
 from dbb_onnx.files.loading import Loader
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import Context, InputShapes
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.report.record import Latency
 
 FEWEST_TURNS, MOST_TURNS = 7, 2000

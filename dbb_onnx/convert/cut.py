@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Graph
 
 
 def cut(graph: Graph, starts: Sequence[str], ends: Sequence[str]) -> ModelProto:

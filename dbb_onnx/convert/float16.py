@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
+from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.constants import is_random
-from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.view import Graph
 
 FLOAT, FLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16
 QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "QLinearMatMul")  # their scales decide what they round to

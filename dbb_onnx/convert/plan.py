@@ -15,8 +15,8 @@ from dbb_onnx.convert.shapes import FixedShapes, spelled, with_fixed_shapes
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import Context
-from dbb_onnx.graph.view import Graph
 
 
 @dataclass(frozen=True)

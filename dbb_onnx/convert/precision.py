@@ -18,8 +18,7 @@ from dbb_onnx.convert.float16 import Half, as_half, computes_floats, converted, 
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
 from dbb_onnx.files.loading import Loader
-from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Graph, Node
 from dbb_onnx.runtime import RunError
 
 LARGEST = 65504 / 2  # leaves room for inputs that were not tried

@@ -8,8 +8,8 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 from dbb_onnx.checks.given import named, required_inputs
 from dbb_onnx.errors import InputError
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import check_input_shapes
-from dbb_onnx.graph.view import Graph
 
 FixedShapes = Mapping[str, Sequence[int] | int]  # the shape of an input, or the value of a named size
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Container
 
+from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.operators import FILTER_OPS, REARRANGING
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.graph import LinearGraph
 from dbb_onnx.report.record import NearMiss
 

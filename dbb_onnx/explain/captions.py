@@ -1,7 +1,7 @@
 """A few words for a node, such as "Conv 3x3 stride 2"."""
 
 from dbb_onnx.algebra.size import guess
-from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph import Node
 
 
 def kernel_size(node: Node) -> str:

@@ -7,9 +7,8 @@ import numpy as np
 
 from dbb_onnx.algebra.size import guess
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.operators import POINTWISE
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.report.record import DenseBlock
 

@@ -10,12 +10,11 @@ from dbb_onnx.algebra.form import BorderRefusal, Form, Move
 from dbb_onnx.algebra.term import Kind, Term
 from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.branches import has_weights, unmerged_branches
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.operators import FILTER_OPS
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.ledger import Option
 from dbb_onnx.linear.planner import Planner
-from dbb_onnx.passes.conv_bn import AFFINE_OPS
+from dbb_onnx.passes.blocks.conv_bn import AFFINE_OPS
 from dbb_onnx.report.record import NearMiss
 
 BORDER_REMEDY = "in the network, pad the input of the 1x1 instead, or use --with border-term"

@@ -11,10 +11,8 @@ from dbb_onnx.explain.captions import caption
 from dbb_onnx.explain.census import count, multiply_adds
 from dbb_onnx.explain.dense_blocks import dense_blocks
 from dbb_onnx.explain.near_misses import near_misses
-from dbb_onnx.graph.nodes import Node
+from dbb_onnx.graph import Graph, Node, Rewrite
 from dbb_onnx.graph.operators import FILTER_OPS
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.ledger import Option
 from dbb_onnx.linear.planner import Planner
 from dbb_onnx.report.record import Anatomy, Change, NearMiss, Report

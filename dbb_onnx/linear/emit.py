@@ -13,8 +13,7 @@ from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.algebra.term import Layout, Term
 from dbb_onnx.algebra.window import Window
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Tensor
+from dbb_onnx.graph import Builder, Tensor
 
 _WEIGHTED = ("scale", "conv", "matmul", "border")
 

@@ -3,9 +3,8 @@
 Folding one of their constants into a Conv would save a node and hide the pattern, which is slower.
 """
 
+from dbb_onnx.graph import Graph, Node
 from dbb_onnx.graph.matching import Constant, Number, Op, Pattern, match, matched_nodes, product
-from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.view import Graph
 
 x, y = Pattern(), Pattern()
 GELU = product(x, (Op("Erf", x * Number() | y) | Op("Tanh", y)) + 1, 1 / 2)

@@ -7,9 +7,8 @@ from typing import TypeAlias
 
 from dbb_onnx.algebra.term import Layout
 from dbb_onnx.errors import Refusal
+from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import FILTER_RULES
 from dbb_onnx.linear.fused import fused_nodes
 from dbb_onnx.linear.op import LinearOp, Rule

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.form import Form
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Node, Tensor
 
 
 class Price(NamedTuple):

@@ -8,7 +8,7 @@ from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.kernel import epsilon
 from dbb_onnx.algebra.term import Layout, Source
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Node, Tensor
 
 
 class LinearOp(NamedTuple):

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dbb_onnx.algebra.size_functions import END
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.numpy_ops import margins, slices
-from dbb_onnx.graph.view import Graph
 
 Amounts = Sequence[tuple[int, int]]
 

@@ -20,7 +20,7 @@ from dbb_onnx.algebra.size import volume
 from dbb_onnx.algebra.term import Kind
 from dbb_onnx.algebra.window import Axis
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Node, Tensor
 from dbb_onnx.linear.graph import LinearGraph
 from dbb_onnx.linear.ledger import Ledger, Option, Price, Recipe
 from dbb_onnx.linear.op import source_form

@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from dbb_onnx.algebra.form import Move
-from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Graph, Node, Rewrite
 from dbb_onnx.linear.op import Rule
 
 # None if it does not concern this node; `Refusal` for a near miss. It never edits the graph.

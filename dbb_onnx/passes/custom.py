@@ -3,10 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.passes.base import ANY_NODE, Pass
 
 UserRewrite: TypeAlias = Callable[[Node, Builder], object]

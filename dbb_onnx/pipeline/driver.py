@@ -10,13 +10,9 @@ from onnx import NodeProto
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.recorder import Recorder
-from dbb_onnx.graph import operators
-from dbb_onnx.graph.builder import Builder
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, operators
 from dbb_onnx.graph.disputes import would_reveal
-from dbb_onnx.graph.nodes import Node
 from dbb_onnx.graph.ordering import would_loop
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.graph import LinearGraph
 from dbb_onnx.linear.planner import Planner

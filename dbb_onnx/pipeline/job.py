@@ -24,11 +24,11 @@ from dbb_onnx.files import protos
 from dbb_onnx.files.reading import ModelOrPath, open_model
 from dbb_onnx.files.storage import is_external
 from dbb_onnx.files.writing import save, serialized_size
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.annotation import annotate
 from dbb_onnx.graph.context import Context, InputShapes
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.declarations import ANNOTATE
+from dbb_onnx.passes.cleanup.declarations import ANNOTATE
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.report.record import Comparison, Counts, Report, Verification
 

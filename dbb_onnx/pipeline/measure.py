@@ -8,11 +8,9 @@ from onnx import NodeProto
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.size import volume
 from dbb_onnx.files import protos
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.operators import FILTER_OPS
-from dbb_onnx.graph.rewrite import Rewrite
 from dbb_onnx.graph.shapes import RESHAPES
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import filter_form
 
 TENSOR_BYTES = 32  # a stored tensor's name and shape

@@ -9,10 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from dbb_onnx.algebra.size import guess
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.tune.runs import depthwise
 

@@ -3,10 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.passes.base import ANY_NODE, Pass
 
 Site: TypeAlias = list[Node]  # nodes that are rewritten together, in order

@@ -11,14 +11,11 @@ import numpy as np
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess, is_static
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.operators import POINTWISE
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.resample import POOLS, RESIZES, is_spatial_resize, reduced_axes, with_channels
+from dbb_onnx.passes.folds.resample import POOLS, RESIZES, is_spatial_resize, reduced_axes, with_channels
 from dbb_onnx.tune.sets import Sets
 
 ON_EACH_CHANNEL = POINTWISE | {*POOLS, "MaxPool", "GlobalMaxPool", "BatchNormalization"}

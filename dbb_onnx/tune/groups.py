@@ -10,10 +10,7 @@ from dbb_onnx.algebra.lazy import Lazy
 from dbb_onnx.algebra.term import Filter, Kind, Term
 from dbb_onnx.algebra.window import POINT
 from dbb_onnx.algebra.wiring import Wiring
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.linear.op import source_form

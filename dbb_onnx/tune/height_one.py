@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 from onnx import TensorProto
 
-from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.tune.alternative import Site, by_site
 from dbb_onnx.tune.runs import RunWriter, is_pointwise, runs
 

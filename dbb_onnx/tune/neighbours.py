@@ -5,10 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dbb_onnx.algebra.size import guess, is_static
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.graph.windows import read_window
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.tune.alternative import Local, Site

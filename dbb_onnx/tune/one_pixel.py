@@ -5,10 +5,7 @@ import copy
 from onnx import TensorProto
 
 from dbb_onnx.algebra.size import guess
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.passes.base import Pass
 
 FEWEST_WEIGHTS = 1 << 22  # fewer stay in the cache

@@ -11,8 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from dbb_onnx.algebra.size import guess, is_static
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Tensor
+from dbb_onnx.graph import Builder, Tensor
 from dbb_onnx.tune.runs import depthwise
 
 ROWS, COLUMNS = 2, 3

@@ -7,11 +7,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from dbb_onnx.algebra.size import guess
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node, Tensor
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.operators import POINTWISE
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.tune.alternative import Site
 from dbb_onnx.tune.sets import Sets
 

@@ -11,8 +11,8 @@ from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.recorder import Recorder, chained
+from dbb_onnx.graph import Graph
 from dbb_onnx.graph.annotation import name_equal_sizes
-from dbb_onnx.graph.view import Graph
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.pipeline.job import Job, Result

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from dbb_onnx.graph.nodes import Tensor
+from dbb_onnx.graph import Tensor
 
 
 class Sets:

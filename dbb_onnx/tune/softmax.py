@@ -2,10 +2,7 @@
 
 from onnx import TensorProto
 
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node
-from dbb_onnx.graph.rewrite import Rewrite
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.passes.base import Pass
 
 

@@ -8,9 +8,7 @@ from onnx import TensorProto
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.algebra.window import POINT, Axis, Window
-from dbb_onnx.graph.builder import Builder
-from dbb_onnx.graph.nodes import Node, Tensor
-from dbb_onnx.graph.view import Graph
+from dbb_onnx.graph import Builder, Graph, Node, Tensor
 from dbb_onnx.graph.windows import read_window
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.tune.activations import needs_a_conv, with_a_conv

@@ -1,0 +1,1 @@
+"""What merges the branches of a block: the paper's transforms, and the operators that they reach across."""

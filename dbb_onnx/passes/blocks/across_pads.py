@@ -1,0 +1,44 @@
+"""A Pad with a constant widens the window of the Conv next to it: `conv(pad(x, p); pads=q) = conv(x; pads=p+q)`."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from dbb_onnx.algebra.form import Form, Move
+from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra.window import Axis
+from dbb_onnx.errors import Refusal
+from dbb_onnx.graph import Node, Tensor
+from dbb_onnx.graph.numpy_ops import margins, pad_value
+from dbb_onnx.linear.op import LinearOp
+from dbb_onnx.passes.base import Pass
+
+
+def pad(node: Node, output: Tensor) -> LinearOp | None:
+    parameters = node.parameters()
+    fill = np.array(pad_value(*parameters, **node.attributes))
+    amounts = margins(len(node.inputs[0].fact.dims), *parameters, **node.attributes)
+    return LinearOp(node.inputs[:1], surround(amounts, fill))
+
+
+def surround(amounts: Sequence[tuple[int, int]], fill: Array) -> Callable[[Form], Form]:
+    """Puts a ring of `fill` round a form. There is a pair of amounts for every axis of the tensor."""
+
+    def apply(form: Form) -> Form:
+        batch, channels, *sides = (amounts[axis] for axis in form.layout)
+        if any(batch) or min(channels) < 0 or (any(channels) and fill.size > 1):
+            raise Refusal("it pads the batch or crops the channels, which no Conv does")
+        form = form.padded(tuple(Axis.padded(*side) for side in sides), form.per_channel(fill))
+        before, after = ([form.constant(fill.item(), count)] if count else [] for count in channels)
+        return reduce(Form.concat, [*before, form, *after])
+
+    return apply
+
+
+PASS = Pass(
+    "padding",
+    "Move a Pad into a Conv's own padding, or share it among branches",
+    rules={"Pad": pad},
+    move=Move.SHARE_PAD,
+)

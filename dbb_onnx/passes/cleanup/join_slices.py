@@ -1,0 +1,76 @@
+"""A Slice of a Slice is one Slice, and a Slice of one position that is then squeezed away is a Gather."""
+
+from typing import TypeAlias
+
+from dbb_onnx.algebra.size import Dim
+from dbb_onnx.algebra.size_functions import END
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite
+from dbb_onnx.graph.numpy_ops import slices
+from dbb_onnx.passes.base import Pass
+
+Bound: TypeAlias = tuple[int, int, int]
+LAST = 2**63 - 1
+
+
+def _bounds(node: Node | None) -> dict[int, Bound] | None:
+    if not node or node.op != "Slice" or node.obstacle or not all(t.fact.constant for t in node.operands[1:] if t.name):
+        return None
+    dims, parameters = node.inputs[0].fact.shape, node.parameters()
+    axes = node.attributes.get("axes", parameters[2] if len(parameters) > 2 else None)
+    if dims is None and axes is not None and min(axes, default=0) < 0:
+        return None
+    found = slices(END if dims is None else len(dims), *parameters, **node.attributes)
+    return {axis: (int(start), int(end), step) for axis, (start, end, step) in found.items()}
+
+
+def join(node: Node, graph: Graph) -> Rewrite | None:
+    maker = node.inputs[0].producer if node.inputs[0].only_reader else None
+    if not (maker and (bounds := _bounds(maker)) and (second := _bounds(node))):
+        return None
+    dims = maker.inputs[0].fact.shape
+    for axis, bound in second.items():
+        both = _composed(bounds[axis], bound, dims[axis] if dims else None) if axis in bounds else bound
+        if both is None:
+            return None
+        start, end, step = (max(-LAST, min(number, LAST)) for number in both)
+        bounds[axis] = start, end, step
+    build = Builder(graph, node.outputs[0], [maker, node])
+    return build.finish(build.slice(maker.inputs[0].name, bounds), channel_axis=None)
+
+
+def _composed(first: Bound, second: Bound, length: Dim | None) -> Bound | None:
+    if isinstance(length, int) and min(first[0], second[0]) >= 0:
+        kept = range(length)[slice(*first)][slice(*second)]
+        return (kept.start, kept.stop if kept.stop >= 0 else -LAST, kept.step) if kept else None
+    (start, end, step), (skip, stop, stride) = first, second
+    if step != 1 or stride < 1 or not 0 <= start < END or not 0 <= skip < END:
+        return None
+    if stop >= END:
+        return start + skip, end, stride
+    if stop >= 0 <= end:
+        return start + skip, min(end, start + stop), stride
+    return (start + skip, stop + min(end, 0), stride) if stop < 0 and not 0 <= end < END else None
+
+
+def as_gather(squeeze: Node, graph: Graph) -> Rewrite | None:
+    maker = squeeze.inputs[0].producer if squeeze.inputs[0].only_reader else None
+    dims, given = squeeze.inputs[0].fact.shape, squeeze.operand(1)
+    axes = given.value().tolist() if given and given.fact.constant else squeeze.attributes.get("axes", [])
+    if not (maker and dims and len(axes) == 1 and (bounds := _bounds(maker)) and list(bounds) == [axes[0] % len(dims)]):
+        return None
+    ((axis, (start, end, step)),) = bounds.items()
+    is_one = step == 1 and ((end == start + 1 != 0 and start >= 0) or (start == -1 and end >= END))
+    if not is_one or (axis == len(dims) - 1 > 0):  # a Gather along the last axis copies each number by itself
+        return None
+    build = Builder(graph, squeeze.outputs[0], [maker, squeeze])
+    build.node("Gather", maker.inputs[0].name, build.indices("index", start), axis=axis)
+    return build.finish(channel_axis=None)
+
+
+PASS = Pass(
+    "join-slices",
+    "Join Slices that follow one another",
+    rewriters={"Slice": join, "Squeeze": as_gather},
+    tidies=True,
+    beyond_blocks=True,
+)

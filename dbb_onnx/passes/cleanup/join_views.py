@@ -1,0 +1,117 @@
+"""A row of Reshapes, Flattens, Squeezes, Unsqueezes and Transposes is one Transpose and one Reshape at most."""
+
+from dbb_onnx.algebra.size import Dim, Shape, Size, is_static, product
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.blocks.across_transposes import permutation
+
+VIEWS = (*RESHAPES, "Transpose")
+LONGEST_ROW = 8
+
+
+def join(node: Node, graph: Graph) -> Rewrite | None:
+    row = [node]
+    while (maker := row[0].inputs[0].producer) and maker.op in VIEWS and not maker.obstacle and len(row) < LONGEST_ROW:
+        # Transposes that cancel go even if the first stays for another reader.
+        if not (maker.outputs[0].only_reader or maker.op == "Transpose" == node.op):
+            break
+        row.insert(0, maker)
+    while row[1:] or (row and node.op == "Reshape" and not node.inputs[1].fact.constant):
+        build = Builder(graph, node.outputs[0], row)
+        if name := _as_one(row, build):
+            return build.finish(name, channel_axis=None)
+        row = row[1:]
+    return None
+
+
+def _as_one(row: list[Node], build: Builder) -> str | None:
+    data, last = row[0].inputs[0], row[-1]
+    if all(node.op == "Transpose" and "perm" in node.attributes for node in row):  # which holds at any rank and size
+        perm = list(range(len(last.attributes["perm"])))
+        for node in row:
+            perm = [perm[axis] for axis in node.attributes["perm"]]
+        return build.node("Transpose", data.name, perm=perm) if perm != sorted(perm) else data.name
+    if all(node.op in RESHAPES for node in row) and last.op == "Reshape" and _is_absolute(last):
+        return build.repeat([last], last.inputs[0], data.name)
+    if any(tensor.fact.shape is None for tensor in (data, *(node.outputs[0] for node in row))):
+        return None
+    dims, wanted, order = data.fact.dims, last.outputs[0].fact.dims, _order_of_axes(row)
+    if order is None:
+        return None
+    if order != sorted(order):
+        ones = iter(axis for axis, dim in enumerate(dims) if dim == 1)
+        if len(dims) == len(wanted) and [dims[axis] for axis in order] == [dim for dim in wanted if dim != 1]:
+            others = iter(order)
+            return build.node("Transpose", data.name, perm=[next(ones if dim == 1 else others) for dim in wanted])
+        if len(row) < 3:
+            return None
+        data = build[build.node("Transpose", data.name, perm=[*ones, *order])]
+    return _reshaped(data, wanted, build)
+
+
+def _is_absolute(reshape: Node) -> bool:
+    """Whether its target copies no size from its input."""
+    target = reshape.inputs[1].fact
+    return bool(reshape.attributes.get("allowzero") or (target.constant and target.value().all()))
+
+
+def _order_of_axes(row: list[Node]) -> list[int] | None:
+    """In which order the row leaves its input's axes in memory, those of size one aside. None if it cuts one up."""
+    dims = row[0].inputs[0].fact.dims
+    order = [axis for axis, dim in enumerate(dims) if dim != 1]
+    for node in (node for node in row if node.op == "Transpose"):
+        before, perm = node.inputs[0].fact.dims, permutation(node)
+        moved = [axis for axis in perm if before[axis] != 1]
+        if moved == sorted(moved):
+            continue
+        groups: list[list[int]] = []
+        for size in before:
+            groups.append([])
+            while order and product(dims[axis] for axis in groups[-1]) != size:
+                groups[-1].append(order.pop(0))
+            if product(dims[axis] for axis in groups[-1]) != size:
+                return None
+        if order:  # a symbolic size was squeezed away
+            return None
+        order = [axis for source in perm for axis in groups[source]]
+    return order
+
+
+def _reshaped(data: Tensor, wanted: Shape, build: Builder) -> str | None:
+    dims = data.fact.dims
+    if dims == wanted:
+        return data.name
+    for op, few, many in (("Unsqueeze", dims, wanted), ("Squeeze", wanted, dims)):
+        if axes := _added_ones(few, many):
+            return build.with_axes(op, data.name, axes)
+    if 0 in wanted:
+        return None
+    # Either 0, "the input's", or -1, "the rest". With both, an empty input would have no answer.
+    copied: list[Dim] = [
+        0 if isinstance(dim, Size) and dims[at : at + 1] == (dim,) else dim for at, dim in enumerate(wanted)
+    ]
+    if sum(isinstance(dim, Size) for dim in wanted) == 1:
+        copied = [-1 if isinstance(dim, Size) else dim for dim in wanted]
+    return build.node("Reshape", data.name, build.indices("shape", copied)) if is_static(copied) else None
+
+
+def _added_ones(few: Shape, many: Shape) -> list[int] | None:
+    left, axes = list(few), []
+    for axis, dim in enumerate(many):
+        if left[:1] == [dim]:
+            left.pop(0)
+        elif dim == 1:
+            axes.append(axis)
+        else:
+            return None
+    return None if left else axes
+
+
+PASS = Pass(
+    "join-views",
+    "Join Reshapes, Squeezes and Transposes that follow one another",
+    rewriters=dict.fromkeys(VIEWS, join),
+    tidies=True,
+    beyond_blocks=True,
+)

@@ -1,0 +1,1 @@
+"""Exact changes to the arithmetic that go beyond conversion by hand."""

@@ -1,0 +1,135 @@
+"""A 1x1 Conv mixes channels and resampling mixes pixels, so they commute, and the Conv can run on the smaller map.
+
+Its bias needs the resampling to turn a constant into the same constant.
+"""
+
+import numpy as np
+from onnx import TensorProto
+
+from dbb_onnx.algebra import cost
+from dbb_onnx.algebra import window as windows
+from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra.size import guess, volume
+from dbb_onnx.algebra.term import Term
+from dbb_onnx.errors import Refusal
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite
+from dbb_onnx.linear.filters import filter_form
+from dbb_onnx.passes.base import Pass
+
+POOLS = ("AveragePool", "GlobalAveragePool")
+RESIZES = ("Resize", "Upsample")
+
+
+def keeps_constants(node: Node) -> bool:
+    """Whether a pool or resize gives a constant channel back as it was."""
+    attributes = node.attributes
+    if node.op in RESIZES:
+        return attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
+    overhangs = any(attributes.get("pads", ())) or attributes.get("auto_pad", "").startswith("SAME")
+    if overhangs and max(attributes.get("dilations", ()), default=1) > 1:  # a window may miss the input altogether
+        return False
+    return not (attributes.get("count_include_pad") and (overhangs or attributes.get("ceil_mode")))
+
+
+def is_spatial_resize(node: Node) -> bool:
+    before, after = node.inputs[0].fact.shape, node.outputs[0].fact.shape
+    if not before or not after or before[:2] != after[:2] or not keeps_constants(node):
+        return False
+    if not node.operand(3):  # a scale of 1.1 can leave the number of channels as it is, and still move them
+        given = node.operand(2) or node.operand(1) or node.inputs[0]
+        scales = node.attributes.get("scales") or (given.value() if given.fact.constant else [0] * len(before))
+        axes = node.attributes.get("axes", range(len(before)))
+        if any(scale != 1 for axis, scale in zip(axes, scales, strict=False) if axis % len(before) < 2):
+            return False
+    return node.attributes.get("mode", "nearest") in ("nearest", "linear", "bilinear")
+
+
+def reduced_axes(node: Node) -> set[int]:
+    """Of a Reduce operator. Empty if it reduces all, or they are unknown."""
+    given, rank = node.operand(1), len(node.inputs[0].fact.shape or ())
+    axes = (given.value() if given.fact.constant else ()) if given else node.attributes.get("axes", ())
+    return {int(axis) % rank for axis in axes} if rank else set()
+
+
+def _is_pool(node: Node) -> bool:
+    is_spatial_mean = (
+        node.op == "ReduceMean" and node.attributes.get("keepdims", 1) and min(reduced_axes(node), default=0) > 1
+    )
+    return node.op in POOLS or bool(is_spatial_mean)
+
+
+def pool_first(pool: Node, graph: Graph) -> Rewrite | None:
+    conv = pool.inputs[0].producer if _is_pool(pool) and pool.inputs[0].only_reader else None
+    if not (
+        conv and (form := _pointwise(conv)) and _cost(form, pool, conv_first=False) < _cost(form, pool, conv_first=True)
+    ):
+        return None
+    if form.biased and not keeps_constants(pool):
+        raise Refusal(
+            "it averages in zero padding, so moving it before the 1x1 Conv and its bias would change the border"
+        )
+    build = Builder(graph, pool.outputs[0], [conv, pool])
+    build.repeat([conv], conv.inputs[0], build.repeat([pool], pool.inputs[0], conv.inputs[0].name))
+    return build.finish()
+
+
+def upsample_last(resize: Node, graph: Graph) -> Rewrite | None:
+    conv = resize.outputs[0].only_reader if is_spatial_resize(resize) else None
+    if not (
+        conv
+        and (form := _pointwise(conv))
+        and _cost(form, resize, conv_first=True) < _cost(form, resize, conv_first=False)
+    ):
+        return None
+    if conv.outputs[0].fact.dtype == TensorProto.FLOAT16 and resize.attributes.get("mode", "nearest") != "nearest":
+        raise Refusal("moving the 1x1 Conv before it could overflow float16")
+    build = Builder(graph, conv.outputs[0], [resize, conv])
+    small = build.repeat([conv], conv.inputs[0], resize.inputs[0].name)
+    build.again(resize, {resize.inputs[0].name: small} | with_channels(build, resize, form.channels))
+    return build.finish()
+
+
+def _pointwise(conv: Node) -> Form | None:
+    form = filter_form(conv) if conv.op == "Conv" else None
+    return form if form and windows.is_pointwise(form.terms[0].filter.window) else None
+
+
+def _cost(conv: Form, resample: Node, conv_first: bool) -> float:
+    """Of the two nodes in one order."""
+    ((source, part),) = conv.terms
+    before, after = (
+        tensor.fact.shape or (source.batch, 1, *source.lengths) for tensor in (resample.inputs[0], resample.outputs[0])
+    )
+    mixing = cost.term(Term(source._replace(lengths=(before if conv_first else after)[2:]), part))
+    pixels = volume((source.batch, *before[2:])) + volume((source.batch, *after[2:]))
+    return mixing + cost.sweep(pixels * (conv.channels if conv_first else source.channels))
+
+
+def with_channels(build: Builder, resize: Node, channels: int) -> dict[str, str]:
+    """A Resize that is given sizes names the number of channels too, which the Conv has now changed."""
+    sizes = resize.operand(3)
+    axes = [
+        axis % len(resize.inputs[0].fact.dims)
+        for axis in resize.attributes.get("axes", range(len(resize.inputs[0].fact.dims)))
+    ]
+    if sizes is None or 1 not in axes:
+        return {}
+    is_channels = np.equal(axes, 1)
+    if sizes.fact.constant:
+        return {sizes.name: build.indices("sizes", np.where(is_channels, channels, sizes.value()))}
+    more = channels - guess(resize.inputs[0].fact.dims[1])
+    return {sizes.name: build.node("Add", sizes.name, build.indices("more_channels", is_channels * more))}
+
+
+POOL_FIRST = Pass(
+    "pool-first",
+    "Pool before a 1x1 Conv instead of after it",
+    rewriters=dict.fromkeys((*POOLS, "ReduceMean"), pool_first),
+    beyond_blocks=True,
+)
+UPSAMPLE_LAST = Pass(
+    "upsample-last",
+    "Upsample after a 1x1 Conv instead of before it",
+    rewriters=dict.fromkeys(RESIZES, upsample_last),
+    beyond_blocks=True,
+)

@@ -1,0 +1,1 @@
+"""What several passes share. No pass is defined here."""
