@@ -21,7 +21,7 @@ __all__ = [
 _HOMES = {
     "InputError": "errors",
     "VerificationError": "errors",
-    "Report": "report.record",
+    "Report": "report.report",
     "Verification": "report.record",
 }
 
@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from dbb_onnx.api import apply_passes, bench, inspect, optimize, verify
     from dbb_onnx.errors import InputError, VerificationError
     from dbb_onnx.pipeline.job import Result
-    from dbb_onnx.report.record import Report, Verification
+    from dbb_onnx.report.record import Verification
+    from dbb_onnx.report.report import Report
 else:
 
     def __getattr__(name: str) -> object:

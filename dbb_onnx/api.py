@@ -27,8 +27,10 @@ from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.passes.custom import UserRewrite, as_pass
 from dbb_onnx.pipeline import select
 from dbb_onnx.pipeline.job import Job, Result, Rewriting
-from dbb_onnx.report.record import Comparison, Latency, Report, Verification
+from dbb_onnx.report.record import Comparison, Latency, Verification
+from dbb_onnx.report.report import Report
 from dbb_onnx.runtime import RunError
+from dbb_onnx.targets import DEFAULT
 from dbb_onnx.tune.options import TuneOptions
 
 T = TypeVar("T")
@@ -39,6 +41,7 @@ log.addHandler(logging.NullHandler())
 def apply_passes(
     model: ModelOrPath,
     *,
+    target: str = DEFAULT,
     preset: str = "all",
     only: Collection[str] = (),
     skip: Collection[str] = (),
@@ -56,7 +59,7 @@ def apply_passes(
 ) -> ModelProto:
     """Rewrite a model without verifying it. The argument is left as it is; the options are `optimize`'s."""
     conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset, dtype, strip)
-    job = Job(model, _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes, conversions))
+    job = Job(model, _rewriting(target, preset, only, skip, extra, keep, rewrites, input_shapes, conversions))
     job.check_weights(are_needed=dtype is not None)
     with job.storage.unchanged():
         result = job.build(job.rewrite(), Report())
@@ -67,6 +70,7 @@ def optimize(
     model: ModelOrPath,
     output: str | os.PathLike[str] | None = None,
     *,
+    target: str = DEFAULT,
     preset: str = "all",
     only: Collection[str] = (),
     skip: Collection[str] = (),
@@ -97,6 +101,7 @@ def optimize(
 ) -> Result:
     """Rewrite a model, verify the result and, given `output`, write it.
 
+    `target` names the runtime that the result is for: "onnxruntime", "openvino" or "portable".
     `preset`, `only`, `skip` and `extra` choose passes, `rewrites` adds your own, and `keep` protects tensors.
     `input_shapes` and `inputs` give sizes and data to work at. `explain` adds branch shares and dense blocks to
     the report. `load_weights=False` saves memory where the returned model is not needed. `tune` times
@@ -109,8 +114,10 @@ def optimize(
     anything went unchecked; nothing is written then.
     """
     conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset, dtype, strip)
-    rewriting = _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes, conversions)
+    rewriting = _rewriting(target, preset, only, skip, extra, keep, rewrites, input_shapes, conversions)
     tuning = TuneOptions.checked(tune, _several(providers), threads, tune_seconds)
+    if tune and target != DEFAULT:
+        raise InputError(f"Tuning times alternatives on onnxruntime, so it is not for the target '{target}'.")
     if not verify and (strict or (providers and not tune) or custom_ops or rtol is not None or atol is not None):
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
     settings = _settings(providers, custom_ops, rtol, atol, verify_seconds, strict) if verify else None
@@ -135,6 +142,7 @@ def optimize(
 def inspect(
     model: ModelOrPath,
     *,
+    target: str = DEFAULT,
     preset: str = "all",
     only: Collection[str] = (),
     skip: Collection[str] = (),
@@ -150,8 +158,8 @@ def inspect(
 ) -> Report:
     """What `optimize` would merge, and what it would leave and why. Nothing is verified or written."""
     conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset)
-    job = Job(model, _rewriting(preset, only, skip, extra, keep, rewrites, input_shapes, conversions))
-    recorder = Recorder(explain=True)
+    job = Job(model, _rewriting(target, preset, only, skip, extra, keep, rewrites, input_shapes, conversions))
+    recorder = Recorder(job.rewriting.all_passes, explain=True)
     with job.storage.unchanged():
         graph = job.rewrite(recorder)
         if conversions != Conversions():
@@ -214,6 +222,7 @@ def bench(
 
 
 def _rewriting(
+    target: str,
     preset: str,
     only: Collection[str],
     skip: Collection[str],
@@ -223,8 +232,8 @@ def _rewriting(
     input_shapes: InputShapes | None,
     conversions: Conversions,
 ) -> Rewriting:
-    passes = [*map(as_pass, rewrites), *select(_several(only), _several(skip), _several(extra), preset)]
-    return Rewriting(passes, _several(keep), input_shapes or {}, conversions)
+    chosen = select(_several(only), _several(skip), _several(extra), preset, target)
+    return Rewriting(*chosen, [*map(as_pass, rewrites)], _several(keep), input_shapes or {}, conversions)
 
 
 def _conversions(

@@ -89,6 +89,12 @@ _pass_option = partial(click.option, metavar="NAME", multiple=True, shell_comple
 _quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only errors.")
 _rewrite_options = _together(
     click.option(
+        "--target",
+        metavar="[onnxruntime|openvino|portable]",
+        default="onnxruntime",
+        help="Where the result will run; portable is for other compilers. Default: onnxruntime.",
+    ),
+    click.option(
         "--preset",
         type=click.Choice(["all", "blocks"]),
         default="all",
@@ -178,7 +184,7 @@ def optimize(
 @main.command()
 @click.argument("model", type=click.Path(readable=False))
 @_rewrite_options
-@click.option("-v", "--verbose", is_flag=True, help="List every block and near miss, without grouping repeats.")
+@click.option("-v", "--verbose", is_flag=True, help="List every block and near miss, and each rewrite turned down.")
 @click.option("--check", is_flag=True, help="Exit 1 if anything is left to merge.")
 def inspect(
     model: str, json_file: Path | None, html_file: Path | None, quiet: bool, verbose: bool, check: bool, **options: Any

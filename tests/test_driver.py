@@ -47,7 +47,7 @@ def test_an_output_is_left_as_it_is(choice, tmp_path, caplog):
 
 
 def driven(model, *passes):
-    recorder, verification = Recorder(), Verification()
+    recorder, verification = Recorder(passes), Verification()
     check = RegionCheck(Settings.checked(["cpu"], (), None, None, False, 10), verification)
     result = Driver(passes, check, recorder).run(lambda: view(model)).to_model()
     return result, recorder.report, verification
@@ -87,7 +87,7 @@ def test_a_nan_weight_in_a_grouped_conv_is_a_near_miss():
 @pytest.mark.parametrize("kind", ["rules", "rewriters"])
 def test_a_programming_error_escapes(kind, error):
     with pytest.raises(error, match="typo"):
-        driven(parse(BLOCK), Pass("faulty", "", **{kind: {"Add": raising(error("typo"))}}), *select())
+        driven(parse(BLOCK), Pass("faulty", "", **{kind: {"Add": raising(error("typo"))}}), *select()[0])
 
 
 @pytest.mark.parametrize("scales", [("huge", "two"), ("two", "huge")])
@@ -192,6 +192,6 @@ def test_a_step_that_always_looks_like_progress_is_taken_once(monkeypatch):
         build = Builder(graph, node.outputs[0], [node])
         return build.finish(build.node("Relu", node.inputs[0].name))
 
-    monkeypatch.setattr(Effect, "is_progress", True)
+    monkeypatch.setattr(Effect, "drawback", "")
     model = parse("g (float[4] x) => (float[4] y) { y = Relu(x) }")
     assert len(driven(model, Pass("again", "", rewriters={"Relu": again}))[1].changes) == 1

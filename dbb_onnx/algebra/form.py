@@ -61,6 +61,7 @@ class Form:
     moves: frozenset[Move] = frozenset()
     depth: int = 0  # the most weights that were multiplied together
     drops_channels: bool = False
+    credit: float = 0.0  # for the branches that were joined in it
 
     @staticmethod
     def of(source: Source, epsilon: float) -> "Form":
@@ -123,6 +124,7 @@ class Form:
         lengths = windows.outputs(outer.window, self.lengths)
         result = Form((), bias, biased, self.layout, self.batch, channels, lengths, self.epsilon, self.ragged, moves)
         result.depth, result.drops_channels = self.depth + (outer.kind > Kind.UNIT), self.drops_channels
+        result.credit = self.credit
         result._with(terms)
         if outer.kind is Kind.SCALE and self.epsilon == kernel.epsilon(np.float16):
             is_sum = sum(len(term.filter.wiring.writes) for term in result.terms) > channels
@@ -192,6 +194,7 @@ class Form:
         return replace(
             self,
             moves=self.moves.union(other.moves, moves),
+            credit=self.credit + other.credit,
             depth=max(self.depth, other.depth),
             drops_channels=self.drops_channels or other.drops_channels,
         )
@@ -248,6 +251,7 @@ class Form:
                 terms.append(term)
                 continue
             old = terms.pop(index)
+            self.credit += cost.credit(term, old)
             self.moves = self.moves.difference(LONE_MOVES)
             if old.filter.window != term.filter.window and min(old.filter.kind, term.filter.kind) > Kind.SCALE:
                 self.moves |= {Move.ALIGN}

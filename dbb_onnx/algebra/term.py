@@ -11,6 +11,7 @@ import numpy as np
 from dbb_onnx.algebra import kernel
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra import wiring as wirings
+from dbb_onnx.algebra.kernel_costs import Costs
 from dbb_onnx.algebra.lazy import Array, Lazy
 from dbb_onnx.algebra.size import Dim, Shape
 from dbb_onnx.algebra.window import POINT, Window
@@ -34,6 +35,7 @@ class Source(NamedTuple):
     batch: Dim
     channels: int
     lengths: Shape
+    costs: Costs = Costs()
     ones: bool = False  # not the tensor itself, but one channel of ones with its extent
 
 

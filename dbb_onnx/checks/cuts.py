@@ -17,8 +17,7 @@ from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.operators import COMPARISONS
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.operators import COMPARISONS, RESHAPES
 
 # They can turn a tiny difference into a large one, or hide a large one.
 ABRUPT = frozenset(

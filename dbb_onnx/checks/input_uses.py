@@ -8,24 +8,11 @@ import numpy as np
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Graph, Node, Tensor
-from dbb_onnx.graph.operators import COMPARISONS
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.operators import COMPARISONS, REARRANGING
 from dbb_onnx.passes.blocks.conv_bn import AFFINE_OPS, read_affine
 
 # Their results hold values of their first operand.
-KEEP_VALUES = {
-    *RESHAPES,
-    "Identity",
-    "Cast",
-    "Transpose",
-    "Slice",
-    "Split",
-    "Gather",
-    "Expand",
-    "Pad",
-    "Concat",
-    "Resize",
-}
+KEEP_VALUES = REARRANGING | {"Cast", "Pad", "Resize"}
 MOST_STEPS = 64
 
 
@@ -46,8 +33,6 @@ def uses_of(graph: Graph, name: str) -> Uses:
                 pending += [
                     (body, body.tensors[tensor.name]) for body in where.bodies(node) if tensor.name in body.tensors
                 ]
-            elif node.obstacle:
-                continue
             elif node.op == "Gather" and node.inputs[1] is tensor:
                 _note_table(uses, node)
             elif node.op in COMPARISONS:
@@ -69,7 +54,7 @@ def _note_table(uses: Uses, gather: Node) -> None:
 def _note_normalisation(uses: Uses, node: Node | None, given: Tensor) -> None:
     scale, shift = np.ones(()), np.zeros(())
     with suppress(Refusal):
-        while node and node.op in AFFINE_OPS and not node.obstacle and (found := read_affine(node)):
+        while node and node.op in AFFINE_OPS and (found := read_affine(node)):
             data, affine = found
             # After a Transpose or Reshape, which value belongs to which channel is not known.
             gain, offset = (

@@ -72,8 +72,8 @@ def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelPro
 
 def _listed(nodes: Sequence[Node]) -> str:
     if len(nodes) <= 3:
-        return ", ".join(f"{node.op} '{node.label}'" for node in nodes)
-    counts = Counter(node.op for node in nodes).most_common()
+        return ", ".join(f"{node.kind} '{node.label}'" for node in nodes)
+    counts = Counter(node.kind for node in nodes).most_common()
     words = [f"{number} {op}" for op, number in counts[:5]]
     if others := sum(number for _, number in counts[5:]):
         words.append(f"{others} more")

@@ -13,7 +13,7 @@ def kernel_size(node: Node) -> str:
 
 def caption(node: Node) -> str:
     if node.op not in ("Conv", "ConvTranspose", "AveragePool", "MaxPool"):
-        return "BatchNorm" if node.op == "BatchNormalization" else node.op
+        return "BatchNorm" if node.op == "BatchNormalization" else node.kind
     words = [node.op, kernel_size(node)]
     if (groups := node.attributes.get("group", 1)) > 1:
         words.append("depthwise" if (node.inputs[1].fact.shape or ())[1:2] == (1,) else f"in {groups} groups")

@@ -17,10 +17,10 @@ def count(graph: Graph, counts: Counts | None = None) -> Counts:
     if graph.outer is None:
         counts.fixed_outputs = {value.name for value in graph.proto.output if not graph.tensors[value.name].is_data}
     counts.nodes += len(graph.nodes)
-    counts.operators.update(node.op for node in graph.nodes)
-    by_operator = Counter(counts.operator_counts) + Counter(str(node.op) for node in graph.nodes)
+    counts.operators.update(node.kind for node in graph.nodes)
+    by_operator = Counter(counts.operator_counts) + Counter(node.kind for node in graph.nodes)
     counts.operator_counts = dict(sorted(by_operator.items()))
-    counts.random.update(node.op for node in graph.nodes if is_random(node))
+    counts.random.update(node.kind for node in graph.nodes if is_random(node))
     stored = [tensor for tensor in graph.tensors.values() if tensor.stored is not None]
     for fact in {tensor.fact for tensor in graph.tensors.values() if tensor.stored is None}:
         counts.types.add(fact.dtype)

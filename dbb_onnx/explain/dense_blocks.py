@@ -8,19 +8,10 @@ import numpy as np
 from dbb_onnx.algebra.size import guess
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Graph, Node, Tensor
-from dbb_onnx.graph.operators import POINTWISE
+from dbb_onnx.graph.axes import roles
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.report.record import DenseBlock
 
-# What may stand between a Concat and the layer that reads it.
-KEEP_CHANNELS = POINTWISE | {
-    "BatchNormalization",
-    "AveragePool",
-    "GlobalAveragePool",
-    "ReduceMean",
-    "Flatten",
-    "Reshape",
-}
 FEWEST_LAYERS, MOST_LAYERS, LONGEST_WAY = 3, 256, 6
 
 
@@ -46,9 +37,13 @@ def dense_blocks(graph: Graph) -> list[DenseBlock]:
     return blocks
 
 
+def _keeps_channels(node: Node) -> bool:
+    return node.op != "Conv" and bool(node.inputs) and roles(node)[0][1:2] == [1]
+
+
 def _way_back(tensor: Tensor) -> list[Tensor]:
     way = [tensor]
-    while len(way) <= LONGEST_WAY and (node := way[-1].producer) and node.op in KEEP_CHANNELS:
+    while len(way) <= LONGEST_WAY and (node := way[-1].producer) and _keeps_channels(node):
         way.append(node.inputs[0])
     return way
 

@@ -41,7 +41,7 @@ def near_misses(
         found.setdefault(node, miss)
     if planner:
         found.update(unmerged_branches(graph, planner.linear, found).items())
-    return [replace(found[node], node=node.label, op=str(node.op)) for node in graph.nodes if node in found]
+    return [replace(found[node], node=node.label, op=node.kind) for node in graph.nodes if node in found]
 
 
 def _miss(reason: str, remedy: str = "", detail: str = "") -> NearMiss:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.errors import Refusal
@@ -15,32 +16,41 @@ from dbb_onnx.graph import Graph, Node, Rewrite
 from dbb_onnx.graph.operators import FILTER_OPS
 from dbb_onnx.linear.ledger import Option
 from dbb_onnx.linear.planner import Planner
-from dbb_onnx.report.record import Anatomy, Change, NearMiss, Report
+from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.cleanup.remove_copies import PASS as COPIES
+from dbb_onnx.report.record import Anatomy, Change, TurnedDown
+from dbb_onnx.report.report import Report
 
-TRANSFORMS = {
-    "conv-bn": "I",
-    "branch-add": "II",
-    "sequence": "III",
-    "depth-concat": "IV",
-    "average-pool": "V",
-    "multi-scale": "VI",
-}
 KERNEL_OPS = FILTER_OPS | {"AveragePool", "GlobalAveragePool"}
 SUMS = ("Add", "Sub", "Sum", "Mean")
+
+
+class _Rest(NamedTuple):
+    """A graph that has settled, with what explains why."""
+
+    graph: Graph
+    planner: Planner | None
+    refusals: dict[Node, Refusal]
+    declined: Mapping[tuple[Node, str], str]
 
 
 class Recorder:
     """`explain` adds what takes longer: the anatomy of each block, and dense blocks."""
 
-    def __init__(self, explain: bool = False) -> None:
+    def __init__(self, passes: Sequence[Pass], explain: bool = False) -> None:
         self.explain, self.report = explain, Report()
+        self._transforms = {each.name: each.transform for each in passes if each.transform}
+        self._deeds = {
+            name: each.deed or each.name for each in (COPIES, *passes) for name in (each.name, each.transform)
+        }
         self._anatomies: dict[Rewrite, Anatomy] = {}
         self._added: set[str] = set()
-        self._misses: dict[str, list[NearMiss]] = {}  # for each graph
+        self._rests: dict[str, _Rest] = {}  # for each graph
 
     def start(self, graph: Graph) -> None:
         model, path = graph.context.model, graph.context.storage.model
-        self.report, self._misses = Report(path.name if path else model.graph.name or "model", before=count(graph)), {}
+        name, self._rests = path.name if path else model.graph.name or "model", {}
+        self.report = Report(name, graph.context.target.name, before=count(graph), deeds=dict(self._deeds))
         for value in (value for value in model.graph.input if value.name in graph.tensors):
             if not is_static(shape := graph.tensors[value.name].fact.shape or ()):
                 self.report.assumed_shapes[value.name] = [guess(dim) for dim in shape]
@@ -56,14 +66,14 @@ class Recorder:
         self._added.update(added)
         self.report.replacements |= {node.label: added for node in removed if node.label not in added}
         if rewrite.tidies or all(node.op == "Identity" for node in rewrite.nodes):
-            self.report.tidied.update(rewrite.passes if rewrite.tidies else ["remove-identity"])
+            self.report.tidied.update(rewrite.passes if rewrite.tidies else [COPIES.name])
             return
         change = Change(
             name=rewrite.name or rewrite.tensor.name,
             tensor=rewrite.tensor.name,
             is_block=_is_block(rewrite.replaced, rewrite.nodes),
             passes=tuple(sorted(rewrite.passes)),
-            transforms=tuple(numeral for name, numeral in TRANSFORMS.items() if name in rewrite.passes),
+            transforms=tuple(numeral for name, numeral in self._transforms.items() if name in rewrite.passes),
             before=tuple(map(caption, rewrite.replaced)),
             after=tuple(map(caption, rewrite.nodes)),
             added=added,
@@ -72,15 +82,24 @@ class Recorder:
         )
         self.report.changes.append(change)
 
-    def settled(self, graph: Graph, planner: Planner | None, refusals: Mapping[Node, Refusal]) -> None:
-        self._misses[graph.place] = near_misses(graph, planner, refusals, self._added)
+    def settled(
+        self, graph: Graph, planner: Planner, refusals: dict[Node, Refusal], declined: Mapping[tuple[Node, str], str]
+    ) -> None:
+        self._rests[graph.place] = _Rest(graph, planner, refusals, declined)
         for node in graph.removed:  # what only a subgraph had needed
             if node.label not in self._added:
                 self.report.replacements.setdefault(node.label, ())
 
+    def lowered(self, graph: Graph, refusals: Mapping[Node, Refusal]) -> None:
+        rest = self._rests.setdefault(graph.place, _Rest(graph, None, {}, {}))
+        rest.refusals.update({**refusals, **rest.refusals})
+
     def finish(self, graph: Graph) -> None:
         self.report.after = count(graph)
-        self.report.near_misses = [miss for misses in self._misses.values() for miss in misses]
+        for own, planner, refusals, declined in self._rests.values():
+            self.report.near_misses += near_misses(own, planner, refusals, self._added)
+            left = (each for each in declined.items() if each[0][0].is_attached)
+            self.report.turned_down += [TurnedDown(node.label, passes, why) for (node, passes), why in left]
         self.report.replacements = chained(self.report.replacements)
 
 

@@ -11,7 +11,7 @@ from dbb_onnx.files import paths
 from dbb_onnx.files.atomic import check_writable, write_text, writing
 from dbb_onnx.files.data_names import is_named_after
 from dbb_onnx.files.signals import uninterrupted
-from dbb_onnx.report.record import Report
+from dbb_onnx.report.report import Report
 
 REPORT_START = rb'(?i)\s*(\{\s*"format":|<!doctype html>)'
 BINARY_BYTE = rb"[\x00-\x08]"

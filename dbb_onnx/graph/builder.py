@@ -48,7 +48,7 @@ class Builder:
             proto.name = fresh_name(f"{self.module}/Merged{proto.op_type}")
             proto.output[:] = [name and fresh_name(f"{proto.name}_output") for name in proto.output]
         reads = [self[name] for name in (*proto.input, *protos.captured_names(proto))]
-        node = Node(proto, reads, [Tensor(name) for name in proto.output], self.opset)
+        node = Node(proto, reads, [Tensor(name) for name in proto.output], self.graph.context)
         for tensor in node.outputs:
             tensor.planned_by = node
         self.graph.infer(node)
@@ -61,12 +61,12 @@ class Builder:
         inputs = [names.get(tensor.name, tensor.name) for tensor in node.operands]
         return self.add(NodeProto(op_type=node.op, input=inputs, output=["result"], attribute=node.proto.attribute))[0]
 
-    def repeat(self, nodes: Sequence[Node], old: Tensor, new: str) -> str:
-        """Existing nodes once more, reading `new` where they read `old`."""
-        names = {old.name: new}
+    def repeat(self, nodes: Sequence[Node], names: Mapping[str, str]) -> str:
+        """Existing nodes once more, with other names for some of what they read. Returns the last one's result."""
+        names = dict(names)
         for node in nodes:
-            new = names[node.outputs[0].name] = self.again(node, names)
-        return new
+            names[node.outputs[0].name] = self.again(node, names)
+        return next(reversed(names.values()))
 
     def with_operands(self, node: Node, operands: Mapping[int, str]) -> Rewrite:
         """A node as it is, with its name and notes, but for some operands."""
@@ -77,7 +77,7 @@ class Builder:
             proto.input.pop()
         proto.output[:] = [name and self.graph.context.fresh_name(f"{name}_new") for name in proto.output]
         outputs = zip(node.outputs, self.add(proto, is_named=True), strict=True)
-        return self.finish({old: new for old, new in outputs if old.name}, channel_axis=None)
+        return self.finish({old: new for old, new in outputs if old.name})
 
     def slice(self, data: str, bounds: Mapping[int, tuple[int, int, int]]) -> str:
         """Given a start, end and step for each axis."""
@@ -114,7 +114,7 @@ class Builder:
     def indices(self, role: str, values: Any) -> str:
         return self.constant(role, np.array(values, np.int64))
 
-    def finish(self, results: str | Mapping[Tensor, str] = "", channel_axis: int | None = 1) -> Rewrite:
+    def finish(self, results: str | Mapping[Tensor, str] = "", channel_axis: int | None = None) -> Rewrite:
         """`results` names the new value of `tensor` if it is not the last node's, or those of several tensors."""
         if isinstance(results, str):
             results = {self.tensor: results or self.nodes[-1].outputs[0].name}

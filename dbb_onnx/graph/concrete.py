@@ -75,7 +75,7 @@ def fitted(demands: Iterable[Demand]) -> dict[Symbol, int]:
 
 def baked_sizes(node: Node) -> list[Demand]:
     """The values that symbolic sizes must have for a constant to be reshaped to them, as a trace leaves behind."""
-    if node.op not in ("Reshape", "Expand") or node.obstacle or not node.inputs[0].fact.constant:
+    if node.op not in ("Reshape", "Expand") or not node.inputs[0].fact.constant:
         return []
     have, wanted = node.inputs[0].fact.dims, node.inputs[1].fact.sizes
     if wanted is None or wanted.shape != (len(have),):

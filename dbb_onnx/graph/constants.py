@@ -26,11 +26,11 @@ MISFITS = (ValueError, IndexError, ArithmeticError)
 
 
 def is_random(node: Node) -> bool:
-    if node.op == "Dropout" and (training := node.operand(2)):
+    if node.kind == "Dropout" and (training := node.operand(2)):
         with suppress(Refusal):
             return bool(training.value().any())
         return True
-    return node.op in RANDOM
+    return node.kind in RANDOM
 
 
 def has_effects(node: Node) -> bool:

@@ -11,15 +11,21 @@ from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.facts import declared
 from dbb_onnx.graph.functions import Functions
 from dbb_onnx.graph.inference import Inference
+from dbb_onnx.graph.target import Target
 
 InputShapes = Mapping[str, Sequence[int]]
 
 
 class Context:
     def __init__(
-        self, model: ModelProto, storage: Storage, keep: Collection[str] = (), input_shapes: InputShapes | None = None
+        self,
+        model: ModelProto,
+        storage: Storage,
+        keep: Collection[str] = (),
+        input_shapes: InputShapes | None = None,
+        target: Target | None = None,
     ) -> None:
-        self.model, self.storage = model, storage
+        self.model, self.storage, self.target = model, storage, target or Target()
         self.opset = protos.opset(model)
         self.inference = Inference(self.opset, storage)
         self.functions = Functions(model, self.fresh_name)

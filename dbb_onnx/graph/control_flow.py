@@ -22,17 +22,17 @@ def read_bodies(node: Node, read: Reader, unsteady: set[str]) -> tuple[list["Gra
     `unsteady` names the carried values that were seen to change their rank, and grows by those that are found here.
     """
     bodies = protos.bodies(node.proto)
-    if node.op in ("Loop", "Scan") and len(bodies) == 1 and len(bodies[0].input) == node.arity and not node.obstacle:
+    if node.op in ("Loop", "Scan") and len(bodies) == 1 and len(bodies[0].input) == node.arity:
         return _repeated(node, bodies[0], read, unsteady)
     views = [read(index, {}) for index in range(len(bodies))]
-    if node.op != "If" or node.obstacle:
+    if node.op != "If":
         return views, []
     return views, [common(facts) for facts in zip(*map(_results, may_run(node, views)), strict=False)]
 
 
 def taken_branch(node: Node) -> int | None:
     """Which of its subgraphs runs, for an If whose condition is known."""
-    if node.op != "If" or node.obstacle or (condition := node.inputs[0].scalar) is None:
+    if node.op != "If" or (condition := node.inputs[0].scalar) is None:
         return None
     return list(node.attributes).index("then_branch" if condition else "else_branch")
 

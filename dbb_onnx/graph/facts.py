@@ -13,6 +13,7 @@ from dbb_onnx.algebra.size import Dim, Shape, guess, input_size, is_static, unkn
 from dbb_onnx.errors import Refusal
 
 REALS = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE})
+COMMON_REALS = (TensorProto.FLOAT, TensorProto.FLOAT16)  # for which runtimes have all their kernels
 INDICES = frozenset({TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL})
 PLAIN = REALS | INDICES  # NumPy computes with these as onnxruntime does
 _SHORT_INTEGERS = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16}

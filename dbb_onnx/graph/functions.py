@@ -22,7 +22,7 @@ class Functions:
         self._fresh_name = fresh_name
         self._opsets = {opset.domain: opset.version for opset in model.opset_import}
         self._all = {(function.domain, function.name, function.overload): function for function in model.functions}
-        self._sizes: dict[Key, float] = {}
+        self._size, self._expandable = _sizer(model, limits.NESTING), dict[Key, bool]()
         self._budget: float = limits.INLINED_NODES
 
     def __bool__(self) -> bool:
@@ -30,7 +30,7 @@ class Functions:
 
     def expand(self, call: NodeProto) -> list[NodeProto] | None:
         """The nodes that a call stands for. None for any other node, and for a call that must stay one."""
-        if _key(call) not in self._all or (size := self._size(_key(call), 0)) > self._budget:
+        if _key(call) not in self._all or (size := self._size(call)) > self._budget or not self._can_expand(_key(call)):
             return None
         self._budget -= size
         return self._body(call)
@@ -47,18 +47,18 @@ class Functions:
     def _calls(self, top: GraphProto | FunctionProto) -> set[Key]:
         return {_key(node) for graph in protos.graphs_in(top) for node in graph.node} & self._all.keys()
 
-    def _size(self, key: Key, depth: int) -> float:
-        """The number of nodes after expansion; infinite where the body cannot stand in the main graph."""
-        if key not in self._sizes:
+    def _can_expand(self, key: Key) -> bool:
+        """Whether its body, and those of the functions that it calls, can stand in the main graph."""
+        if key not in self._expandable:
             function = self._all[key]
-            self._sizes[key] = inf  # which is also the answer for a function that calls itself
             nodes = [node for graph in protos.graphs_in(function) for node in graph.node]
             versions = {opset.domain: opset.version for opset in function.opset_import}
-            same_opsets = all(self._means_the_same(node, versions.get(node.domain)) for node in nodes)
-            if same_opsets and depth < limits.NESTING and not set(function.input) & set(function.output):
-                keys = map(_key, nodes)
-                self._sizes[key] = sum(self._size(inner, depth + 1) if inner in self._all else 1 for inner in keys)
-        return self._sizes[key]
+            self._expandable[key] = (
+                set(function.input).isdisjoint(function.output)
+                and all(self._means_the_same(node, versions.get(node.domain)) for node in nodes)
+                and all(map(self._can_expand, self._calls(function)))
+            )
+        return self._expandable[key]
 
     def _means_the_same(self, node: NodeProto, version: int | None) -> bool:
         """In the model's opset as in the one that its function imports."""
@@ -99,18 +99,24 @@ def _bind(node: NodeProto, arguments: dict[str, AttributeProto]) -> None:
             del node.attribute[index]
 
 
-def expanded_size(model: ModelProto) -> float:
-    """How many nodes a runtime makes of the model's function calls."""
+def _sizer(model: ModelProto, deepest: int) -> Callable[[NodeProto], float]:
+    """Tells how many nodes a node expands to. That is infinite for calls that nest deeper, as a recursive one does."""
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
     sizes: dict[Key, float] = {}
 
-    def size(key: Key, depth: int) -> float:
-        if key not in sizes:
-            sizes[key] = inf  # which is also the answer for a function that calls itself
-            if depth < DEEPEST_CALL:
-                inner = [_key(node) for graph in protos.graphs_in(functions[key]) for node in graph.node]
-                sizes[key] = sum(size(each, depth + 1) if each in functions else 1 for each in inner)
-        return sizes[key]
+    def size(node: NodeProto, depth: int = 0) -> float:
+        if (key := _key(node)) in functions and key not in sizes:
+            sizes[key] = inf
+            if depth < deepest:
+                inner = (each for graph in protos.graphs_in(functions[key]) for each in graph.node)
+                sizes[key] = sum(size(each, depth + 1) for each in inner)
+        return sizes.get(key, 1)
 
-    called = (_key(node) for graph in protos.graphs_in(model.graph) for node in graph.node) if functions else ()
-    return sum(size(key, 0) for key in called if key in functions)
+    return size
+
+
+def expanded_size(model: ModelProto) -> float:
+    """How many nodes a runtime adds to the model as it expands its function calls."""
+    nodes = (node for graph in protos.graphs_in(model.graph) for node in graph.node) if model.functions else ()
+    size = _sizer(model, DEEPEST_CALL)
+    return sum(size(node) - 1 for node in nodes)

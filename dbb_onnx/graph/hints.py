@@ -12,9 +12,6 @@ def infer_with_hints(nodes: Sequence[Node], tensors: Iterable[Tensor], infer: Ca
     told: dict[Tensor, Fact] = {}
     channels: dict[Dim, tuple[int, int]] = {}  # for a symbolic size, its value and its tensors' element type
     for node in nodes:
-        if node.obstacle:
-            infer(node)
-            continue
         if node.inputs and (data := node.inputs[0]).fact.shape is None and (rank := _rank(node)):
             data.fact = told[data] = Fact(data.fact.dtype, (unknown(1), *(unknown() for _ in range(rank - 1))))
         if found := _channels(node):

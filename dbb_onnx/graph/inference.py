@@ -77,7 +77,7 @@ class Inference:
         try:
             answer = [self._intern(fact) for fact in self._work_out(node)]
         except Invalid as why:
-            node.obstacle = why.with_traceback(None)
+            node.obstruct(why.with_traceback(None))
             return [UNKNOWN] * len(node.outputs)
         # A size that was made up for this node says nothing about the next one like it.
         if not node.is_disputed and all(newest_unknown((fact.item or fact).shape or ()) < start for fact in answer):
@@ -150,7 +150,7 @@ class Inference:
 
     def _check_arity(self, node: Node) -> None:
         """Passes take the operands that an operator requires for granted."""
-        if schema := operators.schema(node.op, self.opset):
+        if schema := operators.schema(node.kind, self.opset):
             is_variadic = schema.max_input > len(schema.inputs) and not node.has_bodies
             given = all(tensor.name for tensor in node.operands[: None if is_variadic else schema.min_input])
             if not (
@@ -195,7 +195,7 @@ class Inference:
 
 def _never_zero(node: Node) -> Iterator[Dim]:
     """Sizes that are above zero if a node runs."""
-    if is_static(shape := node.facts[0].shape or ()) or node.obstacle:
+    if is_static(shape := node.facts[0].shape or ()):
         return
     if node.op == "Conv":  # which onnxruntime refuses to make empty
         yield from shape[2:]

@@ -6,6 +6,7 @@ The order of a sum or product is free, and a product with a number also matches 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, TypeAlias
 
 from dbb_onnx.algebra.kernel import epsilon
@@ -54,14 +55,25 @@ class Number(Pattern):
             yield {self: operand} | found
 
 
+class Anything(Pattern):
+    def matches(self, operand: Operand, found: Match, slack: float) -> Iterator[Match]:
+        yield found | {self: operand}
+
+
 class Op(Pattern):
-    def __init__(self, op: str, *operands: Pattern | float) -> None:
-        self.op, self.operands = op, [each if isinstance(each, Pattern) else Number(each) for each in operands]
+    """The same node wherever it occurs. A last operand of `...` stands for any others, such as a Reshape's target."""
+
+    def __init__(self, op: str, *operands: "Pattern | float | EllipsisType") -> None:
+        self.op, self.is_open = op, ... in operands
+        self.operands = [each if isinstance(each, Pattern) else Number(each) for each in operands if each is not ...]
 
     def matches(self, operand: Operand, found: Match, slack: float) -> Iterator[Match]:
         node = operand.producer if isinstance(operand, Tensor) else None
-        for operands in _spellings(node, self.op) if node and not node.obstacle else ():
-            matches = [found] if len(operands) == len(self.operands) else []
+        if not node or found.get(self, node) is not node:
+            return
+        for operands in _spellings(node, self.op):
+            fits = len(operands) >= len(self.operands) if self.is_open else len(operands) == len(self.operands)
+            matches = [found] if fits else []
             for pattern, each in zip(self.operands, operands, strict=False):
                 matches = [more for so_far in matches for more in pattern.matches(each, so_far, slack)]
             yield from (each | {self: node} for each in matches)
@@ -75,6 +87,9 @@ class _Either(Pattern):
     def matches(self, operand: Operand, found: Match, slack: float) -> Iterator[Match]:
         yield from self.first.matches(operand, found, slack)
         yield from self.second.matches(operand, found, slack)
+
+
+NOTHING = Op("")
 
 
 def product(a: Pattern, b: Pattern, factor: float) -> Pattern:

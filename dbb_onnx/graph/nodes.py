@@ -21,6 +21,7 @@ from dbb_onnx.graph import operators
 from dbb_onnx.graph.facts import Fact
 
 if TYPE_CHECKING:
+    from dbb_onnx.graph.context import Context
     from dbb_onnx.graph.view import Graph
 
 UNKNOWN = Fact()
@@ -77,7 +78,7 @@ class Tensor(_ByIdentity, gs.Variable):
         values, pending = set[float](), [self]
         for tensor in pending:
             node = tensor.producer
-            if len(pending) > 32 or (node and node.obstacle):
+            if len(pending) > 32:
                 return None
             if node and node.op == "ConstantOfShape":
                 fill = node.attributes.get("value")
@@ -153,6 +154,7 @@ class Call:
 class Node(_ByIdentity, gs.Node):
     """`inputs` holds the node's operands, and then the tensors that its subgraphs read.
 
+    `kind` is its operator. So is `op`, unless the node has an obstacle: then no pass can take it for anything it knows.
     Its tensors know of it only while it is attached, which a rewrite's new nodes are not yet.
     """
 
@@ -168,17 +170,20 @@ class Node(_ByIdentity, gs.Node):
     is_disputed = False  # if ONNX's inference knew all that we do, it would reject the node or get its shape wrong
     depth = 0  # no less than that of any node that it reads
 
-    def __init__(self, proto: NodeProto, inputs: list[Tensor], outputs: list[Tensor], opset: int) -> None:
+    def __init__(self, proto: NodeProto, inputs: list[Tensor], outputs: list[Tensor], context: "Context") -> None:
         self.proto, self.arity, self.inputs, self.outputs = proto, len(proto.input), inputs, outputs
         self.evidence: list[object] = []  # from which `facts` and `bodies` were worked out
         self.facts: list[Fact] = []
         self.bodies: list[Graph] = []
-        self.op, self.domain = proto.op_type, proto.domain or None
+        self.context, self.domain = context, proto.domain or None
         self.name = proto.name if isinstance(proto.name, str) else ""  # bytes, if it is not UTF-8
-        if proto.domain in STANDARD_DOMAINS:
-            self.obstacle = operators.obstacle(proto, opset)
-        else:  # a qualified name, so that no rule takes it for a standard operator
-            self.op = f"{proto.domain}::{proto.op_type}"
+        is_standard = proto.domain in STANDARD_DOMAINS
+        self.op = self.kind = str(proto.op_type) if is_standard else f"{proto.domain}::{proto.op_type}"
+        if is_standard and (why := operators.obstacle(proto, context.opset)):
+            self.obstruct(why)
+
+    def obstruct(self, why: Refusal) -> None:
+        self.obstacle, self.op = why, f"untrusted {self.kind}"
 
     def attach(self) -> None:
         self.inputs = SynchronizedList(self, "outputs", self.inputs)
@@ -216,7 +221,7 @@ class Node(_ByIdentity, gs.Node):
 
     @property
     def has_bodies(self) -> bool:
-        return self.op in CONTROL_FLOW
+        return self.kind in CONTROL_FLOW
 
     @property
     def in_call(self) -> bool:
@@ -224,7 +229,7 @@ class Node(_ByIdentity, gs.Node):
 
     @property
     def label(self) -> str:
-        return self.name or next(filter(None, self.proto.output), self.op)
+        return self.name or next(filter(None, self.proto.output), self.kind)
 
     @property
     def operands(self) -> list[Tensor]:

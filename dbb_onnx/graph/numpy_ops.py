@@ -14,6 +14,7 @@ from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import Size, least
 from dbb_onnx.algebra.size_functions import END
 from dbb_onnx.errors import Disputed, Refusal
+from dbb_onnx.graph.reshapes import reshaped
 
 
 def slices(rank: int, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> dict[int, tuple[Any, Any, Any]]:
@@ -65,10 +66,6 @@ def _pad(data: Array, *inputs: Any, **attributes: Any) -> Array:
     kept = tuple(slice(max(0, -a), size + min(0, b)) for (a, b), size in zip(amounts, data.shape, strict=True))
     grown = [(max(0, a), max(0, b)) for a, b in amounts]
     return np.pad(data[kept], grown, constant_values=pad_value(*inputs, **attributes))
-
-
-def _reshape(data: Array, shape: Array, allowzero: int = 0) -> Array:
-    return data.reshape([size if size or allowzero else data.shape[axis] for axis, size in enumerate(shape.tolist())])
 
 
 def _scatter(data: Array, indices: Array, updates: Array, reduction: str = "none") -> Array:
@@ -142,7 +139,7 @@ NUMPY_OPS: dict[str, Callable[..., Any]] = {
     "Range": _range,
     "Reciprocal": lambda data: np.ones((), data.dtype) / data,
     "ReduceSum": _sum,
-    "Reshape": _reshape,
+    "Reshape": lambda data, shape, allowzero=0: data.reshape(reshaped(data.shape, shape.tolist(), allowzero)),
     "ScatterND": _scatter,
     "Shape": lambda data, start=0, end=None: np.array(data.shape[start:end], np.int64),
     "Slice": _slice,

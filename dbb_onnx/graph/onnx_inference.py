@@ -59,7 +59,7 @@ def claimed(node: Node, opset: int, operands: Sequence[Fact] = ()) -> list[Fact]
             if fact.constant and fact.elements <= (SMALL if fact.dtype in INDICES else 8):
                 data[name] = numpy_helper.from_array(fact.value())
         found = shape_inference.infer_node_outputs(
-            defs.get_schema(node.op, opset), proto, types, data, opset_imports=[helper.make_opsetid("", opset)]
+            defs.get_schema(node.kind, opset), proto, types, data, opset_imports=[helper.make_opsetid("", opset)]
         )
     except (shape_inference.InferenceError, checker.ValidationError) as error:
         if all(fact.dtype for fact in known.values()):  # else that is what it objects to

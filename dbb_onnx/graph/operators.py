@@ -12,23 +12,12 @@ CHECKED_OPSET = 28
 
 FILTER_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+POOLS = ("AveragePool", "MaxPool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+RESIZES = ("Resize", "Upsample")
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")  # they keep the order of the elements
+VIEWS = (*RESHAPES, "Transpose")
 # Each element of their result is one of their first operand's, or for Concat of any.
-REARRANGING = frozenset(
-    {
-        "Identity",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Expand",
-        "Tile",
-        "Slice",
-        "Split",
-        "Gather",
-        "Concat",
-    }
-)
+REARRANGING = frozenset({*VIEWS, "Identity", "Expand", "Tile", "Slice", "Split", "Gather", "Concat"})
 REDUCTIONS = frozenset(
     f"Reduce{kind}" for kind in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
 )
@@ -36,25 +25,21 @@ BROADCASTING = COMPARISONS | {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sum", "Mean", "Max", "Min", "PRelu", "Where", "And", "Or", "Xor"),
     *("BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
 }
-# Their first result has the type and shape of their first operand.
-SAME_SHAPE = frozenset(
+UNARY = frozenset(
     {
         *("Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Swish", "HardSwish", "HardSigmoid", "Sigmoid"),
         *("Softplus", "Softsign", "ThresholdedRelu", "Shrink", "Clip", "Abs", "Neg", "Sign", "Not", "BitwiseNot"),
         *("Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Floor", "Ceil", "Round", "Sin", "Cos", "Tan", "Asin", "Acos"),
-        *("Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Softmax", "LogSoftmax", "Hardmax", "CumSum"),
-        *("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LpNormalization"),
-        *("MeanVarianceNormalization", "LRN", "Scatter", "ScatterElements", "ScatterND", "Trilu", "ReverseSequence"),
-        "RotaryEmbedding",
+        *("Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
     }
 )
-POINTWISE = frozenset(
-    {
-        *("Add", "Sub", "Mul", "Div", "Pow", "Cast", "Clip", "Erf", "Tanh", "Softplus", "Sigmoid", "HardSigmoid"),
-        *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "HardSwish", "Swish"),
-        *("Softsign", "ThresholdedRelu", "Abs", "Exp", "Max", "Min"),
-    }
-)
+ELEMENTWISE = BROADCASTING | UNARY | {"Cast", "IsNaN", "IsInf"}
+# Their first result has the type and shape of their first operand.
+SAME_SHAPE = UNARY | {
+    *("Softmax", "LogSoftmax", "Hardmax", "CumSum", "Scatter", "ScatterElements", "ScatterND", "Trilu", "LRN"),
+    *("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LpNormalization"),
+    *("MeanVarianceNormalization", "ReverseSequence", "RotaryEmbedding"),
+}
 
 
 @cache

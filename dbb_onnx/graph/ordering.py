@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
+from operator import attrgetter
 
 from onnx import NodeProto
 
@@ -42,8 +43,9 @@ def deepen(nodes: Iterable[Node]) -> None:
 
 
 def producers_first(nodes: Collection[Node]) -> list[Node]:
+    """In the graph's own order, as far as their depths tell it."""
     needs = {node: [maker for t in node.inputs if (maker := t.producer) and maker in nodes] for node in nodes}
-    return list(TopologicalSorter(needs).static_order())
+    return sorted(TopologicalSorter(needs).static_order(), key=attrgetter("depth"))
 
 
 def reordered(nodes: list[Node], placed: dict[Node, list[Node]]) -> list[Node]:

@@ -17,6 +17,7 @@ class Rewrite:
     channel_axis: int | None = None  # so that a check can hold each channel to its own range
     name: str = ""  # of the block
     author: str = "dbb-onnx"
+    credit: float = 0.0  # work that the target forgives it, for merging branches
     tidies: bool = False  # it changes no arithmetic
 
     @property

@@ -12,16 +12,15 @@ import numpy as np
 
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra.size import Dim, Shape, Size, guess, is_static, least, product, unknown, volume
-from dbb_onnx.algebra.size_functions import broadcast, broadcast_shapes, divide, maximum, sliced, unless_zero
+from dbb_onnx.algebra.size_functions import broadcast, broadcast_shapes, maximum, sliced
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.facts import INDICES
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.numpy_ops import margins, slices
 from dbb_onnx.graph.operators import BROADCASTING, SAME_SHAPE
+from dbb_onnx.graph.reshapes import reshaped
 from dbb_onnx.graph.windows import read_window
 
-# Operators that keep the order of the elements.
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 HIGHEST_RANK = 32
 
 
@@ -140,39 +139,10 @@ def _concat(node: Node) -> Shape:
 
 
 def _reshape(node: Node) -> Shape:
-    """A size in the target may turn out to be 0, which copies the input's, or -1, which takes the rest."""
-    dims, copies = node.inputs[0].fact.shape, not node.attributes.get("allowzero")
-    if not node.inputs[1].fact.is_small:
-        return tuple(_target(node.inputs[1], _alike(dims or (), guess(node.inputs[1].fact.dims[0]))))
-    target = _target(node.inputs[1])
-    if target.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in target):
-        raise ValueError("its target is no shape")
-    proved = [_as_asked(size, axis, dims, copies) for axis, size in enumerate(target)]
-    shape = [unknown(max(1, guess(size))) if own is None else own for size, own in zip(target, proved, strict=True)]
-    if dims is None:
-        return tuple(shape)
-    symbolic = [axis for axis, size in enumerate(shape) if isinstance(size, Size)]
-    if -1 in target or len(symbolic) == 1:  # the number of elements tells that one
-        axis = target.index(-1) if -1 in target else symbolic[0]
-        others = product(shape[:axis] + shape[axis + 1 :])
-        rest = divide(product(dims), others)
-        if others != 0 and (isinstance(rest, int) or shape[axis] != target[axis]):
-            shape[axis] = rest
-    _check_equal([product(dims), product(shape)])
-    return tuple(shape)
-
-
-def _as_asked(size: Dim, axis: int, dims: Shape | None, copies: bool) -> Dim | None:
-    """What one entry of a Reshape's target comes to. None if that depends on the other entries, or is not known."""
-    if dims is not None and dims[axis : axis + 1] == (size,):
-        return size
-    if least(size) < 0:
-        return None
-    if least(size) > 0 or not copies:
-        return size
-    if dims is None:
-        return None
-    return unless_zero(size, dims[axis]) if axis < len(dims) or size == 0 else size
+    dims, target = node.inputs[0].fact.shape, node.inputs[1]
+    if not target.fact.is_small:
+        return tuple(_target(target, _alike(dims or (), guess(target.fact.dims[0]))))
+    return reshaped(dims, _target(target), **node.attributes)
 
 
 def _alike(dims: Shape, rank: int) -> list[Dim]:

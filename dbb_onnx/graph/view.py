@@ -4,7 +4,8 @@ The protos that it was read from are never changed.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -132,7 +133,7 @@ class Graph:
 
     def _link(self, proto: NodeProto, reads: Iterable[str]) -> Node:
         inputs = [self.tensors.get(name) or self._find(name, f"Node '{proto.name or proto.op_type}'") for name in reads]
-        node = Node(proto, inputs, [self._define(name) for name in proto.output], self.context.opset)
+        node = Node(proto, inputs, [self._define(name) for name in proto.output], self.context)
         node.attach()
         return node
 
@@ -188,6 +189,16 @@ class Graph:
         body = protos.bodies(node.proto)[index]
         given |= {value.name: inputs.get(value.name, UNKNOWN) for value in body.input}
         return Graph(body, self.context, self, node, f"{self.place}/{node.label}/{index}", given)
+
+    @contextmanager
+    def unmasked(self) -> Iterator[None]:
+        """While users' rewrites run, nodes with an obstacle show their operator."""
+        masked = {node: node.op for node in self.nodes if node.obstacle}
+        for node in masked:
+            node.op = node.kind
+        yield
+        for node, mask in masked.items():
+            node.op = mask
 
     def forget(self) -> None:
         self._memos.clear()

@@ -83,13 +83,7 @@ FILTER_RULES: dict[str, Rule] = {"Conv": conv, "ConvTranspose": conv, "Gemm": ma
 
 def filter_op(node: Node | None) -> LinearOp | None:
     """Of a node that is a Conv or a matrix product with constant real weights."""
-    if (
-        node
-        and node.op in FILTER_RULES
-        and not node.obstacle
-        and node.outputs[0].fact.dtype in REALS
-        and node.inputs[0].is_data
-    ):
+    if node and node.op in FILTER_RULES and node.outputs[0].fact.dtype in REALS and node.inputs[0].is_data:
         with suppress(Refusal):
             op = FILTER_RULES[node.op](node, node.outputs[0])
             return None if op and op.perm else op
@@ -100,5 +94,5 @@ def filter_form(node: Node) -> Form | None:
     """The result of such a node, in terms of its input."""
     if (op := filter_op(node)) and op.layout:
         with suppress(Refusal):
-            return op.apply(source_form(node.inputs[0], op.layout))
+            return op.apply(source_form(node.inputs[0], op.layout, node.context.target.costs))
     return None

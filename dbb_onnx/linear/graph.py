@@ -25,6 +25,7 @@ class LinearGraph:
         self.passes: dict[Tensor, frozenset[str]] = {}  # whose rule made each op
         self.pinned: set[Tensor] = set()  # must stay, because something that is not linear needs them
         self.refusals: dict[Node, Refusal] = {}
+        self.costs = graph.context.target.costs
         self.fused = graph.memo(fused_nodes)
         self.fills: dict[Tensor, float] = {}  # operands that are one number throughout
         self.crops = crops_of_pads(graph)
@@ -44,7 +45,7 @@ class LinearGraph:
             if not outputs and any(tensor.readers for tensor in node.outputs):
                 continue
             opaque = not outputs
-            eligible = node.op in self._rules and node not in self.fused and not node.obstacle
+            eligible = node.op in self._rules and node not in self.fused
             for tensor in outputs:
                 if eligible and tensor.name not in frozen and (op := self._match(node, tensor)):
                     found.append((tensor, op))

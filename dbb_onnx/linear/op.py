@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.kernel import epsilon
+from dbb_onnx.algebra.kernel_costs import Costs
 from dbb_onnx.algebra.term import Layout, Source
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
@@ -35,11 +36,11 @@ class LinearOp(NamedTuple):
 Rule: TypeAlias = Callable[[Node, Tensor], LinearOp | None]
 
 
-def source_form(tensor: Tensor, layout: Layout) -> Form:
+def source_form(tensor: Tensor, layout: Layout, costs: Costs) -> Form:
     """A tensor in terms of itself."""
     if len(layout) != len(tensor.fact.dims):
         raise Refusal("its operands have different numbers of axes")
     batch, channels, *lengths = (tensor.fact.dims[axis] for axis in layout)
     if not isinstance(channels, int) or not channels:
         raise Refusal("the number of channels of its input is not known before the model runs")
-    return Form.of(Source(tensor, layout, batch, channels, tuple(lengths)), epsilon(tensor.fact.numpy_type))
+    return Form.of(Source(tensor, layout, batch, channels, tuple(lengths), costs), epsilon(tensor.fact.numpy_type))

@@ -30,12 +30,7 @@ class Crop(NamedTuple):
 def crops_of_pads(graph: Graph) -> dict[Tensor, list[Crop]]:
     padded: dict[Tensor, Padded] = {}
     for node in graph.nodes:
-        is_known = (
-            node.op in ("Pad", "Concat")
-            and not node.obstacle
-            and node.outputs[0].is_data
-            and node.outputs[0].fact.shape
-        )
+        is_known = node.op in ("Pad", "Concat") and node.outputs[0].is_data and node.outputs[0].fact.shape
         if is_known and (found := _pad(node) if node.op == "Pad" else _wrap(node, padded)):
             padded[node.outputs[0]] = found
     families: dict[tuple[Tensor, str], dict[Tensor, Padded]] = defaultdict(dict)
@@ -70,7 +65,7 @@ def _wrap(concat: Node, padded: dict[Tensor, Padded]) -> Padded | None:
         return None
     inside, rank = concat.inputs[1], len(concat.outputs[0].fact.dims)
     axis, ends = concat.attributes["axis"] % rank, [concat.inputs[0].producer, concat.inputs[2].producer]
-    cuts = [node for node in ends if node and node.op == "Slice" and not node.obstacle and node.inputs[0] is inside]
+    cuts = [node for node in ends if node and node.op == "Slice" and node.inputs[0] is inside]
     if (
         len(cuts) < 2
         or not all(map(_has_constant_operands, cuts))

@@ -83,7 +83,7 @@ class Planner:
         if not op.is_filter:
             return Recipe(sources, Price(op.sweeps * cost.sweep(volume(tensor.fact.dims)), op.sweeps))
         try:
-            (term,) = op.apply(source_form(sources[0], self.linear.input_layout(tensor))).terms
+            (term,) = op.apply(source_form(sources[0], self.linear.input_layout(tensor), self.linear.costs)).terms
         except Refusal:
             return Recipe(sources, Price())
         return Recipe(
@@ -108,14 +108,15 @@ class Planner:
     def _seen_by(self, reader: Tensor, tensor: Tensor) -> list[Option]:
         """A tensor itself, and the options through which its reader may look past it."""
         layout = self.linear.input_layout(reader)
-        form = source_form(tensor, layout)
+        form = source_form(tensor, layout, self.linear.costs)
         if tensor in self.linear.fills:
             return [Option((), Price(), form=form.constant(self.linear.fills[tensor]))]
         options = [Option((tensor,), Price(), form=form)]
         for whole, amounts, nodes in self.linear.crops.get(tensor, ()) if Move.SHARE_PAD in self.moves else ():
             batch, channels, *sides = (amounts[axis] for axis in layout)
             if not any(batch + channels) and isinstance(whole.fact.dims[layout[1]], int):
-                crop = source_form(whole, layout).padded(tuple(Axis.padded(-before, -after) for before, after in sides))
+                window = tuple(Axis.padded(-before, -after) for before, after in sides)
+                crop = source_form(whole, layout, self.linear.costs).padded(window)
                 options.append(
                     Option((whole,), Price(), form=replace(crop, moves=frozenset([Move.SHARE_PAD])), through=nodes)
                 )
@@ -170,7 +171,7 @@ class Planner:
         option.reach = 1 + sum(part.reach for part in parts)
         if form.moves <= self.moves and (step := lower(form)):
             written = 1 + sum(term.filter.kind > Kind.UNIT for term in form.terms)
-            option.price = Price(step.cost + INERTIA * written, step.nodes, step.filters, step.weights)
+            option.price = Price(step.cost + INERTIA * written - form.credit, step.nodes, step.filters, step.weights)
         return option
 
     def apply(self, tensor: Tensor, forms: list[Form]) -> Form:

@@ -17,12 +17,12 @@ INITIALIZER = "Initializer"  # the operator of a stand-in node whose output is a
 @dataclass(frozen=True)
 class Pass:
     name: str
-    summary: str
+    summary: str  # for `dbb-onnx passes`
+    deed: str = ""  # what a report says that it did; by default its name
     rules: Mapping[str, Rule] = field(default_factory=dict)  # for the algebra, by operator
     move: Move | None = None  # a step that it lets the algebra take
     rewriters: Mapping[str, Rewriter] = field(default_factory=dict)  # by operator
     tidies: bool = False  # it changes no arithmetic, so it runs after merging and is only counted in the report
     default: bool = True
     beyond_blocks: bool = False  # does what conversion by hand does not, so `--preset blocks` leaves it out
-    is_users: bool = False
-    is_timed: bool = False  # an alternative for tuning
+    transform: str = ""  # the numeral of the paper's transform that it is, if any

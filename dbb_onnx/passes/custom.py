@@ -20,11 +20,11 @@ def as_pass(function: UserRewrite) -> Pass:
         function(node, build)
         if not build.nodes:
             return None
-        rewrite = build.finish()
+        rewrite = build.finish(channel_axis=1)
         rewrite.replaced, rewrite.author = _region(node, rewrite), f"'{name}'"
         return rewrite
 
-    return Pass(name, "A user's rewrite", rewriters={ANY_NODE: rewriter}, is_users=True)
+    return Pass(name, "A user's rewrite", rewriters={ANY_NODE: rewriter})
 
 
 def _region(node: Node, rewrite: Rewrite) -> list[Node]:

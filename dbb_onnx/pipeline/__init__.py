@@ -5,7 +5,9 @@ from difflib import get_close_matches
 from pkgutil import resolve_name
 
 from dbb_onnx.errors import InputError
+from dbb_onnx.graph.target import Target
 from dbb_onnx.passes.base import Pass
+from dbb_onnx.targets import DEFAULT, TARGETS
 
 # Modules of `dbb_onnx.passes`. Where several passes know one operator, the first that matches is used.
 _ORDER = (
@@ -33,7 +35,6 @@ _ORDER = (
     "folds.carry_affine:PASS",
     "folds.resample:POOL_FIRST",
     "folds.resample:UPSAMPLE_LAST",
-    "lowerings.hard_swish:PASS",
     "blocks.kernels:BORDER_TERM",
     "cleanup.remove_dead:PASS",
     "cleanup.remove_copies:PASS",
@@ -47,15 +48,23 @@ _ORDER = (
     "cleanup.join_slices:PASS",
     "cleanup.cancel_transposes:PASS",
     "cleanup.fold_sizes:PASS",
-    "lowerings.gemm:PASS",
     "cleanup.declarations:ANNOTATE",
 )
-PASSES: tuple[Pass, ...] = tuple(resolve_name(f"dbb_onnx.passes.{name}") for name in _ORDER)
+SIMPLIFICATIONS: list[Pass] = [resolve_name(f"dbb_onnx.passes.{name}") for name in _ORDER]
+_LOWERINGS = {each.name: each for target in TARGETS.values() for each in target.lowerings}
+PASSES = [*SIMPLIFICATIONS, *_LOWERINGS.values()]
 
 
 def select(
-    only: Collection[str] = (), skip: Collection[str] = (), extra: Collection[str] = (), preset: str = "all"
-) -> list[Pass]:
+    only: Collection[str] = (),
+    skip: Collection[str] = (),
+    extra: Collection[str] = (),
+    preset: str = "all",
+    target: str = DEFAULT,
+) -> tuple[list[Pass], Target]:
+    """The simplifications to run, and the target with just the lowerings to run."""
+    if target not in TARGETS:
+        raise InputError(f"There is no target named '{target}'; choose one of {', '.join(TARGETS)}.")
     if preset not in ("all", "blocks"):
         raise InputError(f"There is no preset named '{preset}'; choose all or blocks.")
     names = [each.name for each in PASSES]
@@ -63,6 +72,9 @@ def select(
         if name not in names:
             hint = "".join(f"did you mean '{match}'? " for match in get_close_matches(name, names, 1))
             raise InputError(f"There is no pass named '{name}'; {hint}`dbb-onnx passes` lists them.")
-    usual = [each.name for each in PASSES if each.default and not (preset == "blocks" and each.beyond_blocks)]
-    chosen = {*(only or usual), *extra} - set(skip)
-    return [each for each in PASSES if each.name in chosen]
+    own = {each.name: each for each in TARGETS[target].lowerings}
+    usual = (each for each in (*SIMPLIFICATIONS, *own.values()) if each.default)
+    usual_names = [each.name for each in usual if not (preset == "blocks" and each.beyond_blocks)]
+    chosen = {*(only or usual_names), *extra} - set(skip)
+    lowerings = [each for name, each in (_LOWERINGS | own).items() if name in chosen]
+    return [each for each in SIMPLIFICATIONS if each.name in chosen], TARGETS[target]._replace(lowerings=lowerings)

@@ -26,23 +26,31 @@ log = logging.getLogger("dbb_onnx")
 
 
 class Driver:
+    """It simplifies under the measure until a graph settles, and then runs each of the `lowerings` once."""
+
     def __init__(
-        self, passes: Sequence[Pass], check: RegionCheck | None = None, recorder: Recorder | None = None
+        self,
+        passes: Sequence[Pass] = (),
+        check: RegionCheck | None = None,
+        recorder: Recorder | None = None,
+        *,
+        lowerings: Sequence[Pass] = (),
+        users: Sequence[Pass] = (),
     ) -> None:
-        self.check, self.recorder = check, recorder
-        self._is_timed = any(each.is_timed for each in passes)
+        self.check, self.recorder, self._can_simplify = check, recorder, bool(passes or users)
         self._moves = {each.move: each.name for each in passes if each.move}
         self._rules = defaultdict(list)
         for each in passes:
             for op, rule in each.rules.items():
                 self._rules[op].append((each.name, rule))
-        self._folds, self._tidies = (
-            _by_operator(each for each in passes if each.tidies is flag) for flag in (False, True)
-        )
+        self._folds = _by_operator(each for each in passes if not each.tidies)
+        self._tidies = _by_operator(each for each in passes if each.tidies)
+        self._lowerings, self._users = [_by_operator([each]) for each in lowerings], users
         self._wrong: dict[str, set[str]] = defaultdict(set)  # tensors whose rewrite failed its check, for each graph
         self._user_rounds: Counter[str] = Counter()
-        self._refusals: dict[Node, Refusal] = {}
         self._steps: Counter[tuple[str, ...]] = Counter()
+        self._refusals: dict[Node, Refusal] = {}
+        self._declined: dict[tuple[Node, str], str] = {}  # by the measure: for a node and a pass, the reason
         self._applied = 0
 
     def run(self, read: Callable[[], Graph]) -> Graph:
@@ -54,37 +62,48 @@ class Driver:
                 graph = read()
                 if self.recorder:
                     self.recorder.start(graph)
-                self._settle(graph)
+                self._simplify(graph)
+                while self._lower(graph) and self._simplify(graph):  # so that a second run finds nothing left
+                    pass
                 wrong = self.check.finish() if self.check else []
-            for place, name in wrong:
-                self._wrong[place].add(name)
-            if not wrong:
-                break
-        if self.recorder:
-            self.recorder.finish(graph)
-        return graph
+                for place, name in wrong:
+                    self._wrong[place].add(name)
+                if not wrong:
+                    if self.recorder:
+                        self.recorder.finish(graph)
+                    return graph
 
-    def _settle(self, graph: Graph) -> bool:
+    def _simplify(self, graph: Graph) -> bool:
         """Whether anything changed. A graph and its subgraphs take turns, as each can tell the other more."""
         before = self._applied
-        if self._is_timed:  # a clock judges these, and not the measure, so each node is offered just once
-            self._refusals = {}
-            self._sweep(graph, self._folds)
-            if self.recorder:
-                self.recorder.settled(graph, None, self._refusals)
-        else:
-            graph.rewrite_bodies(self._settle)
-            while self._rounds(graph) and graph.rewrite_bodies(self._settle):
+        if self._can_simplify:
+            graph.rewrite_bodies(self._simplify)
+            while self._rounds(graph) and graph.rewrite_bodies(self._simplify):
                 pass
+        return self._applied > before
+
+    def _lower(self, graph: Graph) -> bool:
+        before = self._applied
+        graph.rewrite_bodies(self._lower)
+        self._refusals = {}
+        for rewriters in self._lowerings:
+            graph.forget()
+            for node in list(graph.nodes):
+                any(self._apply(graph, [rewrite]) for rewrite in self._proposals(graph, node, rewriters))
+        if self.recorder:
+            self.recorder.lowered(graph, self._refusals)
+        if self._applied > before:
+            graph.infer_all()
         return self._applied > before
 
     def _rounds(self, graph: Graph) -> bool:
         """Ends only when a start with nothing frozen has changed nothing, so a second run changes nothing either."""
         frozen: dict[str, tuple[Node, Refusal]] = {}  # tensors whose planned merge was refused
-        start, is_outdated = self._applied, False
+        start, is_outdated, self._declined = self._applied, False, {}
         while True:
             log.info("Rewriting %s nodes", f"{len(graph.nodes):,}")
             applied, frozen_before, self._refusals = self._applied, len(frozen), {}
+            self._ask_users(graph)
             self._sweep(graph, self._folds)
             planner = self._merge(graph, frozen)
             self._sweep(graph, self._tidies)
@@ -96,67 +115,84 @@ class Driver:
                     break
                 frozen, is_outdated = {}, False
         if self.recorder:
-            self.recorder.settled(graph, planner, dict(frozen.values()) | self._refusals)
+            self.recorder.settled(graph, planner, dict(frozen.values()) | self._refusals, self._declined)
         return self._applied > start
+
+    def _ask_users(self, graph: Graph) -> None:
+        """Their rewrites see every node, and are not held to the measure."""
+        if not self._users or self._user_rounds[graph.place] == MOST_USER_ROUNDS:
+            return
+        before = self._applied
+        with graph.unmasked():
+            for node in list(graph.nodes):
+                offers = (self._ask(by, by.rewriters[ANY_NODE], node, graph) for by in self._users if node.is_attached)
+                any(self._apply(graph, [rewrite]) for rewrite in offers if rewrite)
+        self._user_rounds[graph.place] += self._applied > before
+        if self._user_rounds[graph.place] == MOST_USER_ROUNDS:
+            log.warning("Your rewrites still changed the graph after %d rounds, and were stopped.", MOST_USER_ROUNDS)
 
     def _sweep(self, graph: Graph, rewriters: Rewriters) -> None:
         """Offer each node to the passes. Rewrites that add bytes wait for a quiet sweep, and are judged together."""
         graph.forget()
-        applied, growing, user_acted = self._applied, [], False
-        with_users = self._user_rounds[graph.place] < MOST_USER_ROUNDS
+        applied, growing = self._applied, []
         pending = [*reversed(graph.nodes), *(_initializers(graph) if INITIALIZER in rewriters else ())]
         while pending:
             node = pending.pop()
-            if not (node.is_attached or (node.op == INITIALIZER and node.outputs[0].name in graph.tensors)):
-                continue
-            for by, rewrite in self._proposals(graph, node, rewriters.get(node.op, rewriters[ANY_NODE])):
-                effect = None if by.is_users or by.is_timed else Effect(graph, [rewrite])
-                if (effect and not effect.is_progress) or (by.is_users and not with_users):
-                    continue
-                if effect and self._goes_in_circles(graph, effect):
-                    continue
-                if effect and effect.grows_for_nothing:
+            for rewrite in self._proposals(graph, node, rewriters):
+                effect = Effect(graph, [rewrite])
+                if why := effect.drawback or self._repetition(graph, effect):
+                    self._decline(node, rewrite, why)
+                elif effect.grows_for_nothing:
                     growing.append(rewrite)
+                    break
                 elif self._apply(graph, [rewrite]):
-                    pending += reversed(rewrite.nodes) if effect else ()
-                else:
-                    continue
-                user_acted |= by.is_users
-                break
+                    pending += reversed(rewrite.nodes)
+                    break
         if self._applied == applied:
             for rewrite, refusal in self._admit(graph, list({each.tensor: each for each in growing}.values())):
                 self._refusals.setdefault(rewrite.replaced[-1], refusal)
-        self._user_rounds[graph.place] += user_acted
-        if user_acted and self._user_rounds[graph.place] == MOST_USER_ROUNDS:
-            log.warning("Your rewrites still changed the graph after %d rounds, and were stopped.", MOST_USER_ROUNDS)
 
-    def _goes_in_circles(self, graph: Graph, effect: Effect) -> bool:
+    def _repetition(self, graph: Graph, effect: Effect) -> str:
         """The measure rests on what is known of sizes, which changes. So a step that frees no node is taken once."""
         if len(effect.added) < len(effect.removed) or not effect.added or effect.grows_for_nothing:
-            return False
+            return ""
         step = graph.place, effect.rewrites[0].tensor.name, *(node.op for node in (*effect.removed, *effect.added))
         self._steps[step] += 1
-        return self._steps[step] > 1
+        return "it has been made once already" if self._steps[step] > 1 else ""
 
-    def _proposals(
-        self, graph: Graph, node: Node, rewriters: Iterable[tuple[Pass, Rewriter]]
-    ) -> Iterator[tuple[Pass, Rewrite]]:
-        for by, rewriter in rewriters:
-            if (by.tidies and node.in_call) or (node.obstacle and not by.is_users):
+    def _decline(self, node: Node, rewrite: Rewrite, why: str) -> None:
+        name = ", ".join(sorted(rewrite.passes))
+        self._declined[node, name] = why
+        log.debug("Turned down '%s' at '%s': %s", name, node.label, why)
+
+    def _proposals(self, graph: Graph, node: Node, rewriters: Rewriters) -> Iterator[Rewrite]:
+        is_there = node.is_attached or (node.op == INITIALIZER and node.outputs[0].name in graph.tensors)
+        for by, rewriter in rewriters.get(node.op, rewriters[ANY_NODE]) if is_there and not node.obstacle else ():
+            rewrite = None if by.tidies and node.in_call else self._ask(by, rewriter, node, graph)
+            # A clean-up is not worth breaking up a function call for, nor the risk that the model would not load.
+            if not rewrite or (
+                by.tidies and (any(n.in_call for n in rewrite.replaced) or would_reveal(graph, rewrite))
+            ):
                 continue
             try:
-                rewrite = rewriter(node, graph)
+                _check_operators(rewrite)
+                yield rewrite
             except Refusal as refusal:
-                self._refusals.setdefault(node, refusal)
-                continue
-            except Exception as error:
-                error.add_note(f"Raised by the rewrite '{by.name}' at node '{node.label}'.")
-                raise
-            if rewrite and by.tidies and would_reveal(graph, rewrite):
-                continue
-            if rewrite and self._is_allowed(graph, rewrite, by.is_users):
-                rewrite.passes, rewrite.tidies = frozenset([by.name]), by.tidies
-                yield by, rewrite
+                self._refusals.setdefault(rewrite.replaced[-1], refusal)
+
+    def _ask(self, by: Pass, rewriter: Rewriter, node: Node, graph: Graph) -> Rewrite | None:
+        try:
+            rewrite = rewriter(node, graph)
+        except Refusal as refusal:
+            self._refusals.setdefault(node, refusal)
+            return None
+        except Exception as error:
+            error.add_note(f"Raised by the rewrite '{by.name}' at node '{node.label}'.")
+            raise
+        if not rewrite or rewrite.tensor.name in self._wrong[graph.place]:
+            return None
+        rewrite.passes, rewrite.tidies = frozenset([by.name]), by.tidies
+        return rewrite
 
     def _merge(self, graph: Graph, frozen: dict[str, tuple[Node, Refusal]]) -> Planner:
         graph.forget()
@@ -167,30 +203,24 @@ class Driver:
             build = Builder(graph, tensor, sorted(planner.nodes(option), key=order.__getitem__))
             try:
                 rewrite = build.finish(emit(option.form, build), channel_axis=option.form.layout[1])
-                _check_operators(rewrite, build.opset)
+                _check_operators(rewrite)
             except Refusal as refusal:
                 frozen[tensor.name] = build.replaced[-1], refusal
                 continue
             rewrite.passes = option.passes.union(self._moves[move] for move in option.form.moves)
+            rewrite.credit = option.form.credit
             if self.recorder:
                 self.recorder.planned(rewrite, planner, option)
             rewrites.append(rewrite)
         frozen |= {rewrite.tensor.name: (rewrite.replaced[-1], why) for rewrite, why in self._admit(graph, rewrites)}
         return planner
 
-    def _is_allowed(self, graph: Graph, rewrite: Rewrite, is_users: bool = False) -> bool:
-        try:
-            if not is_users:
-                _check_operators(rewrite, graph.context.opset)
-        except Refusal as refusal:
-            self._refusals.setdefault(rewrite.replaced[-1], refusal)
-            return False
-        return rewrite.tensor.name not in self._wrong[graph.place]
-
     def _admit(self, graph: Graph, rewrites: Sequence[Rewrite]) -> list[tuple[Rewrite, Refusal]]:
         """Apply those that lower the measure without bloating the file. Returns the others."""
         effects = [Effect(graph, group) for group in groups(rewrites)]
-        refused = {effect: Refusal("") for effect in effects if not effect.is_progress}
+        refused = {effect: Refusal("") for effect in effects if effect.drawback}
+        for effect in refused:
+            self._decline(effect.rewrites[0].replaced[-1], effect.rewrites[0], effect.drawback)
         growing = [effect for effect in effects if effect not in refused and effect.grows_for_nothing]
         refused |= dict.fromkeys(set(growing) - set(affordable(graph, growing)), LARGER)
         reasons = {rewrite: refused[effect] for effect in effects if effect in refused for rewrite in effect.rewrites}
@@ -222,18 +252,17 @@ def _by_operator(passes: Iterable[Pass]) -> Rewriters:
 
 def _initializers(graph: Graph) -> list[Node]:
     stand_in = NodeProto(op_type=INITIALIZER, domain="dbb_onnx")
-    nodes = [
-        Node(stand_in, [], [tensor], 0) for tensor in reversed(graph.tensors.values()) if tensor.stored is not None
-    ]
+    stored = (tensor for tensor in reversed(graph.tensors.values()) if tensor.stored is not None)
+    nodes = [Node(stand_in, [], [tensor], graph.context) for tensor in stored]
     for node in nodes:
         node.op, node.domain = INITIALIZER, None
     return nodes
 
 
-def _check_operators(rewrite: Rewrite, opset: int) -> None:
+def _check_operators(rewrite: Rewrite) -> None:
     """Old and new nodes must be versions that the rules know, and new ones must be valid at the model's opset."""
     for node in (*rewrite.replaced, *rewrite.nodes):
         if node.obstacle:
             raise node.obstacle.with_traceback(None)
     for node in (node for node in rewrite.nodes if not node.is_custom):
-        operators.check_types(node.op, opset, tuple(tensor.fact.dtype for tensor in node.operands))
+        operators.check_types(node.op, node.context.opset, tuple(tensor.fact.dtype for tensor in node.operands))

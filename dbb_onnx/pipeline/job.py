@@ -27,10 +27,12 @@ from dbb_onnx.files.writing import save, serialized_size
 from dbb_onnx.graph import Graph
 from dbb_onnx.graph.annotation import annotate
 from dbb_onnx.graph.context import Context, InputShapes
+from dbb_onnx.graph.target import Target
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.cleanup.declarations import ANNOTATE
 from dbb_onnx.pipeline.driver import Driver
-from dbb_onnx.report.record import Comparison, Counts, Report, Verification
+from dbb_onnx.report.record import Comparison, Counts, Verification
+from dbb_onnx.report.report import Report
 
 log = logging.getLogger("dbb_onnx")
 
@@ -42,9 +44,15 @@ class Result(NamedTuple):
 
 class Rewriting(NamedTuple):
     passes: Sequence[Pass]
+    target: Target
+    users: Sequence[Pass]
     keep: Sequence[str]
     input_shapes: InputShapes
     conversions: Conversions
+
+    @property
+    def all_passes(self) -> list[Pass]:
+        return [*self.users, *self.passes, *self.target.lowerings]
 
 
 class Job:
@@ -70,7 +78,7 @@ class Job:
         log.warning("Weights in external files are not loaded, so their nodes stay as they are; pass the model's path.")
 
     def view(self, model: ModelProto) -> Graph:
-        return Graph(model.graph, Context(model, self.storage, self.rewriting.keep, self.shapes))
+        return Graph(model.graph, Context(model, self.storage, self.rewriting.keep, self.shapes, self.rewriting.target))
 
     def rewrite(self, recorder: Recorder | None = None, check: RegionCheck | None = None) -> Graph:
         def read() -> Graph:
@@ -78,7 +86,8 @@ class Job:
             self.feeds = Feeds(graph, self.feed) if check else None
             return graph
 
-        graph = Driver(self.rewriting.passes, check, recorder).run(read)
+        passes, target, users, *_ = self.rewriting
+        graph = Driver(passes, check, recorder, lowerings=target.lowerings, users=users).run(read)
         if recorder:
             if self.source is not self.original:
                 recorder.report.before = count(Graph(self.original.graph, self._context_of(self.original)))
@@ -106,7 +115,7 @@ class Job:
         return Result(model, report)
 
     def rewrite_and_verify(self, settings: Settings | None, explain: bool) -> Result:
-        recorder, verification = Recorder(explain), Verification()
+        recorder, verification = Recorder(self.rewriting.all_passes, explain), Verification()
         graph = self.rewrite(recorder, RegionCheck(settings, verification) if settings else None)
         result = self.build(graph, recorder.report)
         result.report.verification = verification if settings else None

@@ -9,8 +9,7 @@ from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.size import volume
 from dbb_onnx.files import protos
 from dbb_onnx.graph import Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.operators import FILTER_OPS
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.operators import FILTER_OPS, RESHAPES
 from dbb_onnx.linear.filters import filter_form
 
 TENSOR_BYTES = 32  # a stored tensor's name and shape
@@ -37,15 +36,13 @@ class Effect:
         return sum(map(count, self.added)) - sum(map(count, self.removed))
 
     @property
-    def is_progress(self) -> bool:
-        """Fewer operations on data; else less work; then fewer nodes, passes over data, links among sizes, bytes."""
-        if operations := self._change(_operations):
-            return operations < 0
+    def drawback(self) -> str:
+        """Why it is no progress, or nothing. The first count that changes decides."""
         # A rewrite that changes no arithmetic changes no work, whatever the guesses at symbolic sizes say.
-        if not self.rewrites[0].tidies and (work := self._change(_work)):
-            return work < 0
-        nodes = len(self.added) - len(self.removed)
-        return (nodes or self._change(_sweeps_data) or self._change(_computed) or self.bytes) < 0
+        for name, count in _MEASURE.items():
+            if not (count is _work and self.rewrites[0].tidies) and (change := self._change(count)):
+                return f"it would add {name}" if change > 0 else ""
+        return "" if self.bytes < 0 else "it would add stored bytes" if self.bytes else "it would gain nothing"
 
     @property
     def grows_for_nothing(self) -> bool:
@@ -53,7 +50,8 @@ class Effect:
         if self.bytes <= max(FREE_BYTES, FREE_SHARE * self.freed_bytes):
             return False
         merges = self._change(lambda node: node.op in FILTER_OPS or node.op == "AveragePool") < 0
-        return not (merges and self._change(_work) + cost.BYTE * self.bytes < 0)
+        credit = sum(rewrite.credit for rewrite in self.rewrites)
+        return not (merges and self._change(_work) - credit + cost.BYTE * self.bytes < 0)
 
 
 def affordable(graph: Graph, growing: list[Effect]) -> list[Effect]:
@@ -144,6 +142,15 @@ def _sweeps_data(node: Node) -> bool:
 def _computed(node: Node) -> int:
     """The operands that are computed though they are no data."""
     return sum(tensor.stored is None and not tensor.is_data for tensor in node.inputs if tensor.name)
+
+
+_MEASURE: dict[str, Callable[[Node], int]] = {
+    "operations on the data": _operations,
+    "work": _work,
+    "nodes": lambda node: 1,
+    "passes over the data": _sweeps_data,
+    "operands that are computed from sizes": _computed,
+}
 
 
 def _stored_bytes(graph: Graph, tensor: Tensor) -> int:

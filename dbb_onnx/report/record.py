@@ -69,6 +69,15 @@ class NearMiss:
 
 
 @dataclass(frozen=True)
+class TurnedDown:
+    """A rewrite that was proposed, and would not have lowered the measure."""
+
+    node: str
+    passes: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Mismatch:
     """A tensor that differs. `error` is a share of its range, so it is also the `rtol` that would pass."""
 
@@ -158,13 +167,13 @@ class Tuning:
     threads: int
     choices: list[Choice] = field(default_factory=list)  # empty if the output is the default one
     speedup: float = 1.0  # over the default output
-    fixed_shapes: dict[str, list[int]] = field(default_factory=dict)  # always empty; format 1 of the JSON has the key
     notes: list[str] = field(default_factory=list)
 
 
 @dataclass
-class Report:
+class Record:
     model: str = "model"  # its file name
+    target: str = ""
     is_dry_run: bool = False
     before: Counts = field(default_factory=Counts)
     after: Counts = field(default_factory=Counts)
@@ -174,6 +183,8 @@ class Report:
     dense_blocks: list[DenseBlock] = field(default_factory=list)
     tidied: Counter[str] = field(default_factory=Counter)  # edits, by pass
     near_misses: list[NearMiss] = field(default_factory=list)
+    turned_down: list[TurnedDown] = field(default_factory=list)
+    deeds: dict[str, str] = field(default_factory=dict)  # in words, for each pass and each transform
     tuning: Tuning | None = None
     verification: Verification | None = None
     conversions: list[str] = field(default_factory=list)  # a sentence for each option that converted the model
@@ -189,13 +200,3 @@ class Report:
     @property
     def new_kernels(self) -> list[str]:
         return sorted(self.after.kernels - self.before.kernels)
-
-    def to_json(self) -> str:
-        from dbb_onnx.report.as_json import to_json
-
-        return to_json(self)
-
-    def to_html(self) -> str:
-        from dbb_onnx.report.as_html import to_html  # which loads the template engine
-
-        return to_html(self)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from dbb_onnx.report import wording
-from dbb_onnx.report.record import Change, Latency, Report, Verification
+from dbb_onnx.report.record import Change, Latency, Record, Verification
 from dbb_onnx.report.wording import Line
 
 MOST_LINES = 12
@@ -40,7 +40,7 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
         say("  ".join(cells).rstrip(), bold=number == 0)
 
 
-def _print_figures(report: Report, verbose: bool = False) -> None:
+def _print_figures(report: Record, verbose: bool = False) -> None:
     table = [("", "before", "after")]
     table += [(label, f"{before:,}", f"{after:,}") for label, before, after in wording.figures(report)]
     rows = [(op, before, after) for op, before, after in wording.operators(report) if verbose or before != after]
@@ -53,7 +53,7 @@ def _print_figures(report: Report, verbose: bool = False) -> None:
     _say_all(wording.remarks(report), most=None)
 
 
-def print_summary(report: Report) -> None:
+def print_summary(report: Record) -> None:
     say(wording.headline(report), bold=True)
     _say_all(wording.work(report))
     _print_figures(report)
@@ -62,22 +62,23 @@ def print_summary(report: Report) -> None:
     _say_all(wording.checks(report.verification) or [Line("Not verified.", "warning")])
 
 
-def print_inspection(report: Report, verbose: bool) -> None:
+def print_inspection(report: Record, verbose: bool) -> None:
     say(wording.headline(report), bold=True)
     _say_all(wording.work(report))
     for changes in [[change] for change in report.changes] if verbose else wording.alike(report.changes):
-        _print_changes(changes)
+        _print_changes(changes, report)
     groups = [[miss] for miss in report.near_misses] if verbose else wording.by_reason(report.near_misses)
     _say_all([Line(wording.left(group), "warning") for group in groups], most=None)
+    _say_all(wording.turned_down(report) if verbose else [], most=None)
     _print_figures(report, verbose)
 
 
-def _print_changes(changes: Sequence[Change]) -> None:
+def _print_changes(changes: Sequence[Change], report: Record) -> None:
     say(f"{wording.some([change.name for change in changes])}: {wording.title(changes[0])}", fg="cyan")
     paths = [" > ".join(steps) or "identity" for steps in wording.branches(changes[0])]
     for path in dict.fromkeys(paths):
         say(f"    {path}" + (f" ({paths.count(path)} times)" if paths.count(path) > 1 else ""))
-    say(f"    {wording.means(changes)}", dim=True)
+    say(f"    {wording.means(changes, report)}", dim=True)
 
 
 def print_verification(verification: Verification) -> None:

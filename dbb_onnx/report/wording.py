@@ -4,53 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
-from dbb_onnx.report.record import Change, Comparison, NearMiss, Report, Tuning, Verification
+from dbb_onnx.report.record import Change, Comparison, NearMiss, Record, Tuning, Verification
 
 T = TypeVar("T")
 MOST_STEPS = 12
-TRANSFORMS = {
-    "I": "BatchNorm or scale folded",
-    "II": "branches added",
-    "III": "layers in a row composed",
-    "IV": "branches concatenated",
-    "V": "average pool as a Conv",
-    "VI": "kernel sizes aligned",
-}
-# What a pass did, in a few words. Any other pass goes by its name.
-DEEDS = {
-    "assignment": "assignment to channels merged",
-    "conv-as-matrix": "Conv added to a fully connected layer",
-    "tables": "embeddings added",
-    "carry-affine": "scale or shift moved into a layer further on",
-    "channel-order": "channel shuffle folded",
-    "conv-bn": TRANSFORMS["I"],
-    "fold-constants": "constants computed",
-    "fold-forward": "scale or shift folded into the next layer",
-    "hard-swish": "hard swish shortened",
-    "cancel-transposes": "Transposes cancelled",
-    "fold-sizes": "size arithmetic shortened",
-    "gemm": "MatMuls and Adds joined",
-    "inline-if": "Ifs decided",
-    "join-slices": "Slices joined",
-    "join-views": "Reshapes and Transposes joined",
-    "loop-products": "products moved out of Loops",
-    "remove-no-ops": "nodes that do nothing removed",
-    "store-constants": "Constants stored as initializers",
-    "padding": "Pad absorbed",
-    "pool-first": "pool moved before its 1x1 Conv",
-    "prune-channels": "unused channels dropped",
-    "remove-dead": "unused nodes and weights removed",
-    "remove-identity": "nodes that do nothing removed",
-    "reshape": "scale or shift folded across a Reshape",
-    "ring": "hand-built border read as padding",
-    "share": "duplicates shared",
-    "slicing": "Slices absorbed",
-    "space-to-depth": "space-to-depth folded into its Conv",
-    "through-concat": "Concat simplified",
-    "transpose": "folded across a Transpose",
-    "upsample-last": "upsampling moved after its 1x1 Conv",
-    "zero-weights": "channels without weight dropped",
-}
 
 
 class Line(NamedTuple):
@@ -73,7 +30,7 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def headline(report: Report) -> str:
+def headline(report: Record) -> str:
     merge, make, clean = ("merge", "make", "clean up") if report.is_dry_run else ("merged", "made", "cleaned up")
     before, after, folds = report.before.nodes, report.after.nodes, len(report.changes) - report.blocks
     deeds = [f"{merge} {many(report.blocks, 'block')}"] if report.blocks else []
@@ -87,37 +44,37 @@ def headline(report: Report) -> str:
     return f"{f'Would {done}' if report.is_dry_run else done.capitalize()}{nodes}."
 
 
-def work(report: Report) -> list[Line]:
+def work(report: Record) -> list[Line]:
     """What the headline's folds and clean-ups were."""
     folds = Counter(name for change in report.changes if not change.is_block for name in change.passes)
     return [
-        Line(f"{label}: {_tally(by_pass)}.")
+        Line(f"{label}: {_tally(by_pass, report)}.")
         for label, by_pass in (("Folds", folds), ("Clean-ups", report.tidied))
         if by_pass
     ]
 
 
-def _tally(by_pass: Mapping[str, int]) -> str:
-    deeds = Counter(DEEDS.get(name, name) for name in Counter(by_pass).elements())  # two passes can share a deed
+def _tally(by_pass: Mapping[str, int], report: Record) -> str:
+    deeds = Counter(report.deeds[name] for name in Counter(by_pass).elements())  # two passes can share a deed
     return ", ".join(f"{deed} ({number:,})" for deed, number in deeds.most_common())
 
 
-def operators(report: Report) -> list[tuple[str, int, int]]:
+def operators(report: Record) -> list[tuple[str, int, int]]:
     """Each operator with its nodes before and after, the largest change first."""
     before, after = report.before.operator_counts, report.after.operator_counts
     rows = [(op, before.get(op, 0), after.get(op, 0)) for op in before | after]
     return sorted(rows, key=lambda row: (-abs(row[1] - row[2]), -row[2], row[0]))
 
 
-def figures(report: Report) -> list[tuple[str, int, int]]:
+def figures(report: Record) -> list[tuple[str, int, int]]:
     labels = {"nodes": "Nodes", "convs": "Convs", "parameters": "Parameters", "multiply_adds": "Multiply-adds"}
     if report.after.file_bytes is not None:
         labels["file_bytes"] = "File size (bytes)"
     return [(label, getattr(report.before, key), getattr(report.after, key)) for key, label in labels.items()]
 
 
-def remarks(report: Report) -> list[Line]:
-    lines = [*report.conversions]
+def remarks(report: Record) -> list[Line]:
+    lines = [f"Target: {report.target}.", *report.conversions]
     if report.assumed_shapes:
         lines.append(f"Multiply-adds are for {_shapes(report.assumed_shapes)}; symbolic sizes stay symbolic.")
     for label, names in (("operators", report.new_operators), ("kernel sizes", report.new_kernels)):
@@ -168,11 +125,11 @@ def title(change: Change) -> str:
     return f"{before} -> {', '.join(change.after[:MOST_STEPS])}"
 
 
-def means(group: Sequence[Change]) -> str:
+def means(group: Sequence[Change], report: Record) -> str:
     """How a group of changes is made, and what it saves."""
     first, saved = group[0], sum(change.multiply_adds_saved for change in group)
-    deeds = [f"{TRANSFORMS[numeral]} (transform {numeral})" for numeral in first.transforms]
-    how = ", ".join(deeds or [DEEDS.get(name, name) for name in first.passes])
+    deeds = [f"{report.deeds[numeral]} (transform {numeral})" for numeral in first.transforms]
+    how = ", ".join(deeds or [report.deeds[name] for name in first.passes])
     return how + (f"; {abs(saved):,} {'fewer' if saved > 0 else 'more'} multiply-adds" if saved else "")
 
 
@@ -186,6 +143,14 @@ def left(group: Sequence[NearMiss]) -> str:
     detail, remedy = first.detail and f" ({whose}{first.detail})", first.remedy and f"; {first.remedy}"
     nodes = f"{first.op} {some([miss.node for miss in group])}".lstrip()
     return f"Left {nodes}: {first.reason}{detail}{remedy}."
+
+
+def turned_down(report: Record) -> list[Line]:
+    groups = _grouped(report.turned_down, lambda each: (each.passes, each.reason))
+    return [
+        Line(f"Turned down {group[0].passes} at {some([each.node for each in group])}: {group[0].reason}.")
+        for group in groups
+    ]
 
 
 def checks(verification: Verification | None) -> list[Line]:

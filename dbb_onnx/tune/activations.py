@@ -51,7 +51,7 @@ def with_a_conv(build: Builder, node: Node, image: str, has_one: bool = False) -
         return build.node("Add", build.node("Conv", below, gains, group=channels), image)
     name = image if has_one else depthwise(build, image)
     if node.op not in ("Max", "Min"):
-        return build.repeat([node], data, name)
+        return build.again(node, {data.name: name})
     limits = {"min": -inf, "max": inf} | {"min" if node.op == "Max" else "max": constants[0].value().item()}
     if build.opset < 11:
         return build.node("Clip", name, **limits)
@@ -73,7 +73,7 @@ def _activation(node: Node, graph: Graph) -> Rewrite | None:
     if is_taken_in or not any(reader.op in ("Conv", *BLOCKED) for reader in result.readers):
         return None
     build = Builder(graph, result, [node])
-    return build.finish(with_a_conv(build, node, data.name, follows_conv), channel_axis=None)
+    return build.finish(with_a_conv(build, node, data.name, follows_conv))
 
 
 def _skip(node: Node, graph: Graph) -> Rewrite | None:
@@ -83,9 +83,7 @@ def _skip(node: Node, graph: Graph) -> Rewrite | None:
     if result not in blocked or len(others) != 1 or not others[0].is_data or others[0].fact.shape != result.fact.shape:
         return None
     build = Builder(graph, result, [node])
-    return build.finish(build.repeat([node], others[0], depthwise(build, others[0].name)), channel_axis=None)
+    return build.finish(build.again(node, {others[0].name: depthwise(build, others[0].name)}))
 
 
-ACTIVATIONS = Pass(
-    "activations inside Convs", "", rewriters=dict.fromkeys(TAKEN_IN, _activation) | {"Add": _skip}, is_timed=True
-)
+ACTIVATIONS = Pass("activations inside Convs", "", rewriters=dict.fromkeys(TAKEN_IN, _activation) | {"Add": _skip})

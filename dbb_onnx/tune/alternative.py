@@ -35,4 +35,4 @@ def by_site(name: str, sites: Callable[[Graph], Iterable[Site]], write: Callable
         site = graph.memo(by_last_node).get(node)
         return write(Builder(graph, node.outputs[0], site)) if site else None
 
-    return Pass(name, "", rewriters={ANY_NODE: rewriter}, is_timed=True)
+    return Pass(name, "", rewriters={ANY_NODE: rewriter})

@@ -12,13 +12,14 @@ import numpy as np
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import guess, is_static
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.operators import POINTWISE
+from dbb_onnx.graph.axes import reduced_axes, roles
+from dbb_onnx.graph.operators import ELEMENTWISE, POOLS, RESIZES
+from dbb_onnx.graph.patches import Way, patches
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.folds.resample import POOLS, RESIZES, is_spatial_resize, reduced_axes, with_channels
-from dbb_onnx.tune.sets import Sets
+from dbb_onnx.passes.folds.resample import with_channels
 
-ON_EACH_CHANNEL = POINTWISE | {*POOLS, "MaxPool", "GlobalMaxPool", "BatchNormalization"}
+REWRITTEN = ELEMENTWISE | {*POOLS, *RESIZES, "BatchNormalization", "Conv", "ReduceMean"}  # for more channels
 
 
 def _channels(tensor: Tensor) -> int:
@@ -34,34 +35,31 @@ def _role(node: Node) -> str | None:
         return None
     if node.op == "Concat":
         return "concat" if node.attributes["axis"] in (1, -3) and data == list(node.inputs) else None
-    if node.op == "Conv" and (form := filter_form(node)):
-        wiring = form.terms[0].filter.wiring
-        return "dense" if wiring.groups == 1 else "each" if wiring.fan_in == wiring.fan_out == 1 else None
-    if node.op in RESIZES:
-        return "each" if is_spatial_resize(node) else None
-    known = all(tensor.is_data or tensor.fact.constant or not tensor.name for tensor in node.inputs)
-    alike = len({_channels(tensor) for tensor in (*data, *node.outputs)}) == 1
-    return (
-        "each"
-        if known
-        and alike
-        and (node.op in ON_EACH_CHANNEL or (node.op == "ReduceMean" and reduced_axes(node) == {2, 3}))
-        else None
-    )
+    if node.op not in REWRITTEN or (node.op == "Conv" and not filter_form(node)):
+        return None
+    if node.op == "Conv" and node.attributes.get("group", 1) == 1:
+        return "dense"
+    if node.op == "ReduceMean" and reduced_axes(node) != {2, 3}:
+        return None
+    operands = zip(node.operands, roles(node), strict=True)
+    is_known = node.op in RESIZES or all(each.is_data or each.fact.constant or not each.name for each in node.inputs)
+    return "each" if is_known and all(own[1] == 1 for each, own in operands if each.is_data) else None
 
 
-def _orders(graph: Graph, roles: dict[Node, str], block: int) -> dict[Tensor, Array]:
+def _orders(graph: Graph, role_of: dict[Node, str], block: int) -> dict[Tensor, Array]:
     """For each tensor to be padded, the old channel that each new one holds."""
-    spaces, families = Sets(), Sets()  # a family is the spaces that Concats tie together
-    for node, role in roles.items():
-        for sets in {"each": (spaces, families), "concat": (families,)}.get(role, ()):
-            sets.join(node.outputs[0], (tensor for tensor in node.inputs if tensor.is_data))
     images = [tensor for tensor in graph.tensors.values() if tensor.is_data and _channels(tensor)]
+
+    def leaders(*kinds: str) -> dict[Tensor, Tensor]:
+        found = patches(images, Way.UP | Way.SIDEWAYS, lambda node: role_of.get(node) in kinds)
+        return {tensor: next(iter(patch.places)) for tensor, patch in found.items()}
+
+    spaces, families = leaders("each"), leaders("each", "concat")  # a family is the spaces that Concats tie together
     cuts = {spaces[tensor]: {0, _channels(tensor)} for tensor in images}
     parts = [
         (cuts[spaces[node.outputs[0]]], cuts[spaces[tensor]], start, start + _channels(tensor))
-        for node in roles
-        if roles[node] == "concat"
+        for node in role_of
+        if role_of[node] == "concat"
         for tensor, start in zip(node.inputs, accumulate(map(_channels, node.inputs), initial=0), strict=False)
     ]
     count = 0
@@ -78,7 +76,7 @@ def _orders(graph: Graph, roles: dict[Node, str], block: int) -> dict[Tensor, Ar
             [np.arange(a, b + (a - b) % block).clip(max=b - 1) for a, b in pairwise(sorted(cuts[spaces[tensor]]))]
         )
         for family in padded.values()
-        if not any(t.protected or t.producer not in roles or not roles.keys() >= set(t.readers) for t in family)
+        if not any(t.protected or t.producer not in role_of or not role_of.keys() >= set(t.readers) for t in family)
         for tensor in family
     }
 
@@ -87,7 +85,7 @@ def pad_channels(block: int) -> Pass:
     def rewriter(node: Node, graph: Graph) -> Rewrite | None:
         return _pad(graph, block) if node is graph.memo(_first_conv) else None
 
-    return Pass(f"pad channels to blocks of {block}", "", rewriters={"Conv": rewriter}, is_timed=True)
+    return Pass(f"pad channels to blocks of {block}", "", rewriters={"Conv": rewriter})
 
 
 def _first_conv(graph: Graph) -> Node:
@@ -96,10 +94,12 @@ def _first_conv(graph: Graph) -> Node:
 
 def _pad(graph: Graph, block: int) -> Rewrite | None:
     """One rewrite for the whole graph, whose results are the tensors at which the padding ends."""
-    roles = {node: role for node in graph.nodes if (role := _role(node))}
-    orders = _orders(graph, roles, block)
-    gates = {node: gate for node in roles if graph.context.opset >= 13 and (gate := _gate(node))}
-    nodes = [n for n in roles if n.outputs[0] in orders or n.inputs[0] in orders or n.op == "ReduceMean" or n in gates]
+    role_of = {node: role for node in graph.nodes if (role := _role(node))}
+    orders = _orders(graph, role_of, block)
+    gates = {node: gate for node in role_of if graph.context.opset >= 13 and (gate := _gate(node))}
+    nodes = [
+        n for n in role_of if n.outputs[0] in orders or n.inputs[0] in orders or n.op == "ReduceMean" or n in gates
+    ]
     if not nodes:
         return None
     build, padded, results = Builder(graph, nodes[-1].outputs[0], nodes), dict[str, str](), {}
@@ -112,7 +112,7 @@ def _pad(graph: Graph, block: int) -> Rewrite | None:
             modes = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
             names[gate.name] = build.node("Resize", names[gate.name], "", scales, **modes)
         if node.op == "Conv":
-            name = _conv(build, node, names[data.name], orders.get(data) if roles[node] == "dense" else None, order)
+            name = _conv(build, node, names[data.name], orders.get(data) if role_of[node] == "dense" else None, order)
         elif node.op == "ReduceMean":  # which the blocked layout has no kernel for
             name = build.node("GlobalAveragePool", names[data.name])
         else:
@@ -122,7 +122,7 @@ def _pad(graph: Graph, block: int) -> Rewrite | None:
             padded[result.name] = name
         else:
             results[result] = name
-    return build.finish(results, channel_axis=None) if results else None
+    return build.finish(results) if results else None
 
 
 def _gate(node: Node) -> Tensor | None:

@@ -68,6 +68,6 @@ def fitted(alternative: Local, graph: Graph, target: timing.Target, seconds: flo
 def _written(sample: samples.Sample, alternative: Local, variant: Any, graph: Graph) -> ModelProto:
     shapes = {name: array.shape for name, array in sample.feed.items()}
     read = partial(Graph, sample.model.graph, Context(sample.model, graph.context.storage, input_shapes=shapes))
-    written = Driver([alternative.as_pass(lambda _: variant)]).run(read)
+    written = Driver(lowerings=[alternative.as_pass(lambda _: variant)]).run(read)
     name_equal_sizes(written, (model := written.to_model()).graph)
     return model

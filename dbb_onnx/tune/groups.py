@@ -18,7 +18,7 @@ from dbb_onnx.passes.base import Pass
 
 
 def widen_groups(block: int) -> Pass:
-    return Pass(f"widen groups to blocks of {block}", "", rewriters={"Conv": partial(_widen, block)}, is_timed=True)
+    return Pass(f"widen groups to blocks of {block}", "", rewriters={"Conv": partial(_widen, block)})
 
 
 def _widen(block: int, node: Node, graph: Graph) -> Rewrite | None:
@@ -36,7 +36,7 @@ def _widen(block: int, node: Node, graph: Graph) -> Rewrite | None:
         part = part._replace(wiring=Wiring.diagonal(form.channels))
     else:
         part = part.placed(wider, part.window)
-    return build.finish(emit(replace(form, terms=(Term(source, part),)), build))
+    return build.finish(emit(replace(form, terms=(Term(source, part),)), build), channel_axis=1)
 
 
 def _wider(wiring: Wiring, block: int) -> Wiring | None:
@@ -50,4 +50,4 @@ def _wider(wiring: Wiring, block: int) -> Wiring | None:
 def _copies(data: Tensor, conv: Form, wider: Wiring) -> Form:
     ones = Lazy(np.ones, (conv.channels, 1, 1, 1))
     copy = Filter(Kind.CONV, conv.terms[0].filter.wiring, (POINT, POINT), ones)
-    return source_form(data, conv.layout).through(copy.placed(wider, copy.window))
+    return source_form(data, conv.layout, conv.terms[0].source.costs).through(copy.placed(wider, copy.window))

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from onnx import TensorProto
 
 from dbb_onnx.graph import Graph, Node, Tensor
+from dbb_onnx.passes.helpers.writer import Writer
 from dbb_onnx.tune.alternative import Site, by_site
-from dbb_onnx.tune.runs import RunWriter, is_pointwise, runs
+from dbb_onnx.tune.runs import is_elementwise, runs
 
 
 def _is_conv_1d(node: Node) -> bool:
     """The blocked layout takes dense Convs, and depthwise ones whose channels come in fours."""
-    if node.op != "Conv" or node.obstacle or not (weight := node.inputs[1].fact).constant:
+    if node.op != "Conv" or not (weight := node.inputs[1].fact).constant:
         return False
     groups = node.attributes.get("group", 1)
     fits = groups == 1 or (weight.dims[:2] == (groups, 1) and groups % 4 == 0)
@@ -19,10 +20,10 @@ def _is_conv_1d(node: Node) -> bool:
 
 
 def _sites(graph: Graph) -> Iterable[Site]:
-    return runs(graph, _is_conv_1d, lambda node: is_pointwise(node) and len(node.outputs[0].fact.dims) == 3)
+    return runs(graph, _is_conv_1d, lambda node: is_elementwise(node) and len(node.outputs[0].fact.dims) == 3)
 
 
-class _Writer(RunWriter[str]):
+class _Writer(Writer[str]):
     def enter(self, tensor: Tensor) -> str:
         shape = tensor.fact.shape
         if not tensor.name or (shape is not None and len(shape) < 2):  # it broadcasts as it is
@@ -31,7 +32,9 @@ class _Writer(RunWriter[str]):
             return self.build.constant("values", tensor.value()[..., None, :])
         return self.build.with_axes("Unsqueeze", tensor.name, [len(shape) - 1 if shape else 2])
 
-    def conv(self, node: Node) -> str:
+    def step(self, node: Node) -> str:
+        if node.op != "Conv":
+            return self.build.again(node, {tensor.name: self[tensor] for tensor in node.inputs})
         attributes = dict(node.attributes)
         for name in attributes.keys() & {"kernel_shape", "strides", "dilations"}:
             attributes[name] = [1, *attributes[name]]
@@ -40,11 +43,8 @@ class _Writer(RunWriter[str]):
         data, weight, *bias = node.operands
         return self.build.node("Conv", self[data], self[weight], *(each.name for each in bias), **attributes)
 
-    def pointwise(self, node: Node) -> str:
-        return self.build.again(node, {tensor.name: self[tensor] for tensor in node.inputs})
-
-    def leave(self, held: str) -> str:
-        return self.build.with_axes("Squeeze", held, [2])
+    def leave(self, tensor: Tensor) -> str:
+        return self.build.with_axes("Squeeze", self[tensor], [2])
 
 
 HEIGHT_ONE = by_site("Conv1d as Conv2d", _sites, lambda build: _Writer(build).write())

@@ -52,7 +52,7 @@ def _write(build: Builder, count: int) -> Rewrite:
     name = build.node("Transpose", name, perm=[0, 2, 3, 1])
     name = build.node("Reshape", name, build.indices("shape", [0, 0, tiles * count, len(weight)]))
     name = build.slice(name, {2: (0, width, 1)}) if width % count else name
-    return build.finish(build.node("Transpose", name, perm=[0, 3, 1, 2]))
+    return build.finish(build.node("Transpose", name, perm=[0, 3, 1, 2]), channel_axis=1)
 
 
 NEIGHBOURS = Local("neighbouring pixels as channels", _sites, _counts, _write)

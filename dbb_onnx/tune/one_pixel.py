@@ -35,4 +35,4 @@ def _as_conv(node: Node, graph: Graph) -> Rewrite | None:
     return build.finish(build.node("Flatten", build.node("Conv", pixel, name, *([bias.name] if bias else []))))
 
 
-ONE_PIXEL = Pass("Gemm as Conv", "", rewriters={"Gemm": _as_conv}, is_timed=True)
+ONE_PIXEL = Pass("Gemm as Conv", "", rewriters={"Gemm": _as_conv})

@@ -123,8 +123,8 @@ def rewritten(
     old: Result, alternative: Pass, read: Callable[[], Graph], notes: list[str], check: RegionCheck | None = None
 ) -> Result | None:
     """None if nothing changes. What tuning rewrites is in the report's replacements, and not among its changes."""
-    recorder = Recorder()
-    graph, own = Driver([alternative], check, recorder).run(read), recorder.report
+    recorder = Recorder([alternative])
+    graph, own = Driver((), check, recorder, lowerings=[alternative]).run(read), recorder.report
     misses = [miss for miss in own.near_misses[:1] if miss not in old.report.near_misses]
     notes += [f"{alternative.name} left '{miss.node}': {miss.reason}" for miss in misses]
     if not own.changes:

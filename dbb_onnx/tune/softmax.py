@@ -15,7 +15,7 @@ def _spell_out(node: Node, graph: Graph) -> Rewrite | None:
     build = Builder(graph, node.outputs[0], [node])
     top = build.with_axes("ReduceMax", data.name, [axis])
     powers = build.node("Exp", build.node("Sub", data.name, top))
-    return build.finish(build.node("Div", powers, build.with_axes("ReduceSum", powers, [axis])), channel_axis=None)
+    return build.finish(build.node("Div", powers, build.with_axes("ReduceSum", powers, [axis])))
 
 
-SOFTMAX = Pass("Softmax spelled out", "", rewriters={"Softmax": _spell_out}, is_timed=True)
+SOFTMAX = Pass("Softmax spelled out", "", rewriters={"Softmax": _spell_out})

@@ -11,10 +11,11 @@ from dbb_onnx.algebra.window import POINT, Axis, Window
 from dbb_onnx.graph import Builder, Graph, Node, Tensor
 from dbb_onnx.graph.windows import read_window
 from dbb_onnx.linear.filters import filter_form
+from dbb_onnx.passes.helpers.writer import Writer
 from dbb_onnx.tune.activations import needs_a_conv, with_a_conv
 from dbb_onnx.tune.alternative import Local, Site
 from dbb_onnx.tune.phases import COLUMNS, ROWS, SAME, Grid, Phases, Taps, Tile
-from dbb_onnx.tune.runs import RunWriter, is_pointwise, runs
+from dbb_onnx.tune.runs import is_elementwise, runs
 from dbb_onnx.tune.winograd_math import Transforms, transforms
 
 NARROWEST = 24  # channels; below that the transforms cost more than they save
@@ -47,7 +48,7 @@ def _is_usual_conv(node: Node) -> bool:
 
 
 def _can_follow(node: Node) -> bool:
-    if not is_pointwise(node):
+    if not is_elementwise(node):
         return _is_only_for_convs(node)
     shape = node.outputs[0].fact.dims
     is_image = len(shape) == 4 and isinstance(shape[1], int) and node.outputs[0].fact.dtype == TensorProto.FLOAT
@@ -57,7 +58,7 @@ def _can_follow(node: Node) -> bool:
 
 def _is_only_for_convs(concat: Node) -> bool:
     """Then it is never computed. Each Conv sums over its parts, whose transforms serve every such Concat."""
-    if concat.op != "Concat" or concat.obstacle or (result := concat.outputs[0]).protected:
+    if concat.op != "Concat" or (result := concat.outputs[0]).protected:
         return False
     if not (result.readers and all(map(_is_usual_conv, result.readers)) and concat.attributes["axis"] in (1, -3)):
         return False
@@ -80,7 +81,7 @@ def _tiles(run: Site) -> list[Tile]:
     return tiles
 
 
-class _Writer(RunWriter[Grid]):
+class _Writer(Writer[Grid]):
     def __init__(self, build: Builder, tile: Tile) -> None:
         super().__init__(build)
         first = build.replaced[0]
@@ -93,10 +94,12 @@ class _Writer(RunWriter[Grid]):
     def enter(self, tensor: Tensor) -> Grid:
         return self.phases.split(tensor.name)
 
-    def leave(self, held: Grid) -> str:
-        return self.phases.join(held)
+    def leave(self, tensor: Tensor) -> str:
+        return self.phases.join(self[tensor])
 
-    def pointwise(self, node: Node) -> Grid:
+    def step(self, node: Node) -> Grid:
+        if node.op == "Conv":
+            return self._conv(node)
         if node.op == "Concat":
             self._parts[node.outputs[0]] = node.inputs
             return []  # only Convs read it, and they go to its parts
@@ -110,7 +113,7 @@ class _Writer(RunWriter[Grid]):
 
         return [[on_phase(row, column) for column in range(self.tile.columns)] for row in range(self.tile.rows)]
 
-    def conv(self, node: Node) -> Grid:
+    def _conv(self, node: Node) -> Grid:
         build, parts = self.build, self._parts.get(node.inputs[0], node.inputs[:1])
         tiles, weights = list(map(self._tiles_of, parts)), self._transformed(node.inputs[1].value())
         ends = np.cumsum([guess(part.fact.dims[1]) for part in parts])

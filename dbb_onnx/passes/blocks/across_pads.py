@@ -39,6 +39,7 @@ def surround(amounts: Sequence[tuple[int, int]], fill: Array) -> Callable[[Form]
 PASS = Pass(
     "padding",
     "Move a Pad into a Conv's own padding, or share it among branches",
+    "Pad absorbed",
     rules={"Pad": pad},
     move=Move.SHARE_PAD,
 )

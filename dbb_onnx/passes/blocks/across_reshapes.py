@@ -6,54 +6,18 @@ Keras runs each 1-D Conv as a 2-D one between an Unsqueeze and a Squeeze, so sum
 
 from functools import reduce
 
-from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.size import Shape, is_static, volume
-from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.operators import FILTER_OPS
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.operators import FILTER_OPS, RESHAPES, VIEWS
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_op
 from dbb_onnx.linear.op import source_form
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.blocks.across_transposes import permutation, transpose
+from dbb_onnx.passes.blocks.across_transposes import transpose
 from dbb_onnx.passes.blocks.branch_add import branches
 from dbb_onnx.passes.blocks.conv_bn import AFFINE_OPS
 from dbb_onnx.passes.cleanup.share import share_work
-from dbb_onnx.passes.helpers.carry import Carrier, carry_back
-
-
-def across_reshape(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
-    if affine.axis is None:
-        return affine
-    old, new = given.fact.dims, wanted.fact.dims
-    channels, outer, inner = old[affine.axis], old[: affine.axis], old[len(old) + affine.axis + 1 :]
-    for axis, size in enumerate(new):
-        if size == channels and (_same_volume(outer, new[:axis]) or _same_volume(inner, new[axis + 1 :])):
-            return affine._replace(axis=axis - len(new))
-    last = max((axis for axis, size in enumerate(new) if size != 1), default=None)  # a 1x1 Conv's result ends in ones
-    if (
-        last is not None
-        and isinstance(size := new[last], int)
-        and is_static((channels, *inner))
-        and size % volume((channels, *inner)) == 0
-    ):
-        return affine.flattened(volume(inner), size)._replace(axis=last - len(new))
-    raise Refusal("a Reshape between it and the nearest layer mixes the channels that it treats differently")
-
-
-def _same_volume(a: Shape, b: Shape) -> bool:
-    return a == b or (is_static(a + b) and volume(a) == volume(b))
-
-
-def across_transpose(node: Node, affine: Affine, given: Tensor, wanted: Tensor) -> Affine:
-    if affine.axis is None:
-        return affine
-    rank = len(given.fact.dims)
-    perm = permutation(node)
-    axis = perm.index(affine.axis + rank) if given is node.inputs[0] else perm[affine.axis]
-    return affine._replace(axis=axis - rank)
+from dbb_onnx.passes.helpers.carry import Carry
 
 
 def sum_before_reshape(node: Node, graph: Graph) -> Rewrite | None:
@@ -85,8 +49,8 @@ def sum_before_reshape(node: Node, graph: Graph) -> Rewrite | None:
         total = emit(form, build)
     else:
         return None
-    build.repeat(ends[:1], inner, total)
-    return build.finish()
+    build.again(ends[0], {inner.name: total})
+    return build.finish(channel_axis=1)
 
 
 def _branch(tensor: Tensor) -> list[Node]:
@@ -106,7 +70,7 @@ def _with_skip(branch: list[Node], total: Node, operands: list[Tensor]) -> Form 
         layout = op.layout or (layout and op.input_layout(layout))
     if len(ops) < len(branch) or not layout or not (adding := branches(total, total.outputs[0])):
         return None
-    skip = source_form(branch[0].inputs[0], layout)
+    skip = source_form(branch[0].inputs[0], layout, total.context.target.costs)
     form = reduce(lambda form, op: op.apply(form), ops, skip)
     if form.layout != layout:
         return None
@@ -116,7 +80,7 @@ def _with_skip(branch: list[Node], total: Node, operands: list[Tensor]) -> Form 
 
 def through_reshape(node: Node, graph: Graph) -> Rewrite | None:
     if sum(tensor.is_data for tensor in node.inputs) == 1:
-        return carry_back(CARRIERS, node, graph) if node.op in AFFINE_OPS else None
+        return Carry(node, graph, VIEWS).back() if node.op in AFFINE_OPS else None
     return sum_before_reshape(node, graph) if node.op in ("Add", "Sub", "Sum") else None
 
 
@@ -126,10 +90,9 @@ def same_reshape(node: Node, graph: Graph) -> Rewrite | None:
     return share_work(node, graph) if is_opening and not node.in_call else None
 
 
-CARRIERS: dict[str, Carrier] = {**dict.fromkeys(RESHAPES, across_reshape), "Transpose": across_transpose}
-
 PASS = Pass(
     "reshape",
     "Move a scale, shift or sum back through a Reshape, to the Convs or MatMuls that take it in",
+    "scale or shift folded across a Reshape",
     rewriters=dict.fromkeys((*AFFINE_OPS, "Sum"), through_reshape) | dict.fromkeys(RESHAPES, same_reshape),
 )

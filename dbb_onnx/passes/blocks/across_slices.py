@@ -60,5 +60,6 @@ def _as_window(bound: slice, length: Dim) -> Axis:
 PASS = Pass(
     "slicing",
     "Move a Slice or Split, of channels or as a crop, into the kernels",
+    "Slices absorbed",
     rules={"Slice": slice_, "Split": split},
 )

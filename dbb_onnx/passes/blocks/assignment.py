@@ -10,7 +10,7 @@ from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import Dim, Shape
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.operators import RESHAPES
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
 
@@ -107,5 +107,6 @@ def _known(line: Array | Dim, size: Dim) -> Array:
 PASS = Pass(
     "assignment",
     "Merge through an assignment to some channels, as LoRA on part of a layer has",
+    "assignment to channels merged",
     rules={"ScatterND": assignment},
 )

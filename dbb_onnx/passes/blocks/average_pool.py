@@ -32,4 +32,10 @@ def _mean(channels: int, window: Window) -> Filter:
     return Filter(Kind.POOL, Wiring.diagonal(channels), window, weight)
 
 
-PASS = Pass("average-pool", "Treat an AveragePool as a Conv (transform V)", rules={"AveragePool": average_pool})
+PASS = Pass(
+    "average-pool",
+    "Treat an AveragePool as a Conv (transform V)",
+    "average pool as a Conv",
+    transform="V",
+    rules={"AveragePool": average_pool},
+)

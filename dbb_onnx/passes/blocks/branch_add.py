@@ -7,11 +7,11 @@ from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.kernel import widened
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.graph.axes import reduced_axes
 from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.operators import RESHAPES
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.folds.resample import reduced_axes
 
 
 def branches(node: Node, output: Tensor) -> LinearOp | None:
@@ -48,9 +48,7 @@ def unstack(node: Node, graph: Graph) -> Rewrite | None:
     build = Builder(graph, result, [*dict.fromkeys(views), stack, node])
     terms = [view.inputs[0].name for view in views]
     total = build.node("Sum", *terms) if node.op == "ReduceSum" else _mean(build, terms)
-    return build.finish(
-        build.with_axes("Unsqueeze", total, [axis]) if node.attributes.get("keepdims", 1) else total, None
-    )
+    return build.finish(build.with_axes("Unsqueeze", total, [axis]) if node.attributes.get("keepdims", 1) else total)
 
 
 def _mean(build: Builder, terms: list[str]) -> str:
@@ -64,6 +62,8 @@ def _mean(build: Builder, terms: list[str]) -> str:
 PASS = Pass(
     "branch-add",
     "Add the kernels of branches that meet in Add, Sub, Sum or Mean (transform II)",
+    "branches added",
+    transform="II",
     rules=dict.fromkeys(("Add", "Sub", "Sum", "Mean"), branches),
     rewriters=dict.fromkeys(("ReduceSum", "ReduceMean"), unstack),
 )

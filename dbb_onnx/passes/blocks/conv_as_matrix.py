@@ -13,7 +13,7 @@ from dbb_onnx.algebra.term import Filter, Term
 from dbb_onnx.algebra.wiring import Wiring
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.operators import RESHAPES
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.base import Pass
@@ -50,8 +50,8 @@ def add_to_matrix(node: Node, graph: Graph) -> Rewrite | None:
                 node.outputs[0],
                 [*dict.fromkeys((*before, *other_before)), dense, conv, *after, *other_after, node],
             )
-            build.repeat(after, first, emit(both, build))
-            return build.finish(channel_axis=None)
+            build.repeat(after, {first.name: emit(both, build)})
+            return build.finish()
     return None
 
 
@@ -80,5 +80,6 @@ def _as_matrix(conv: Form, dense: Form) -> Form | None:
 PASS = Pass(
     "conv-as-matrix",
     "Add a Conv to the fully connected layer beside it, on a map of fixed size",
+    "Conv added to a fully connected layer",
     rewriters={"Add": add_to_matrix},
 )

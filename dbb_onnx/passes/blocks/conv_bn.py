@@ -67,5 +67,7 @@ def scale_and_shift(node: Node, output: Tensor) -> LinearOp | None:
 PASS = Pass(
     "conv-bn",
     "Fold BatchNormalization and per-channel arithmetic into the Conv before it (transform I)",
+    "BatchNorm or scale folded",
+    transform="I",
     rules=dict.fromkeys(AFFINE_OPS, scale_and_shift),
 )

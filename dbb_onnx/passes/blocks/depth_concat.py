@@ -23,5 +23,7 @@ def concat(node: Node, output: Tensor) -> LinearOp | None:
 PASS = Pass(
     "depth-concat",
     "Stack the kernels of branches that meet in a Concat on channels (transform IV)",
+    "branches concatenated",
+    transform="IV",
     rules={"Concat": concat},
 )

@@ -9,17 +9,30 @@ from dbb_onnx.algebra.form import Move
 from dbb_onnx.passes.base import Pass
 
 SEQUENCE = Pass(
-    "sequence", "Compose Convs that follow one another, such as 1x1 then KxK (transform III)", move=Move.COMPOSE
+    "sequence",
+    "Compose Convs that follow one another, such as 1x1 then KxK (transform III)",
+    "layers in a row composed",
+    transform="III",
+    move=Move.COMPOSE,
 )
 MULTI_SCALE = Pass(
-    "multi-scale", "Align kernels of different sizes so that they can be joined (transform VI)", move=Move.ALIGN
+    "multi-scale",
+    "Align kernels of different sizes so that they can be joined (transform VI)",
+    "kernel sizes aligned",
+    transform="VI",
+    move=Move.ALIGN,
 )
 FOLD_FORWARD = Pass(
-    "fold-forward", "Fold a scale and shift into the Conv or Gemm after it", move=Move.FOLD_FORWARD, beyond_blocks=True
+    "fold-forward",
+    "Fold a scale and shift into the Conv or Gemm after it",
+    "scale or shift folded into the next layer",
+    move=Move.FOLD_FORWARD,
+    beyond_blocks=True,
 )
 BORDER_TERM = Pass(
     "border-term",
     "Merge a branch that pads a biased tensor with zeros, as one Conv plus an exact border term",
+    "border written as a term of its own",
     move=Move.BORDER_TERM,
     default=False,
 )

@@ -52,5 +52,6 @@ def _starts(end: Tensor) -> list[Tensor]:
 PASS = Pass(
     "ring",
     "See a ring filled with each channel's bias, however it is spelled, as padding",
+    "hand-built border read as padding",
     rules=dict.fromkeys(sorted(MOVERS - {"Pad"}), ring),
 )

@@ -1,65 +1,51 @@
 """Looking rows up commutes with whatever is linear in each row: `E[i] + A[i] @ B = (E + A @ B)[i]`."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from dbb_onnx.algebra import kernel
-from dbb_onnx.algebra.lazy import Array, Lazy
-from dbb_onnx.algebra.size import guess
+from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.graph.axes import works_on_rows
 from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.numpy_ops import NUMPY_OPS
+from dbb_onnx.graph.patches import Way, walk
 from dbb_onnx.passes.base import Pass
 
-
-class Lookup(NamedTuple):
-    indices: Tensor
-    rows: int
-    table: Lazy[Array]
-    nodes: list[Node]
-
-
-def _lookups(graph: Graph) -> dict[Tensor, Lookup]:
-    """Filled as the sweep goes, which meets producers first."""
-    return {}
-
-
-def _lookup(node: Node, known: dict[Tensor, Lookup]) -> Lookup | None:
-    left, right = node.operands
-    if node.op == "Gather" and node.attributes.get("axis", 0) == 0 and left.fact.constant and len(left.fact.dims) == 2:
-        return Lookup(right, guess(left.fact.dims[0]), Lazy(kernel.widened, left.fact.constant), [node])
-    if node.op == "Gather" or (node.op == "MatMul" and not right.fact.constant):
-        return None
-    found = {each: known.get(each) if each.only_reader else None for each in node.operands if not each.fact.constant}
-    parts = [part for part in found.values() if part]
-    if not parts or len(parts) < len(found) or len({part[:2] for part in parts}) > 1:
-        return None
-    ranks = {len(each.fact.dims) for each in node.operands if each.fact.constant}
-    if ranks - ({2} if node.op == "MatMul" else {0, 1}):  # it would mix rows
-        return None
-    operands = [
-        part.table if (part := found.get(each)) else Lazy(kernel.widened, each.fact.constant) for each in node.operands
-    ]
-    table = Lazy(np.matmul if node.op == "MatMul" else NUMPY_OPS[node.op], *operands)
-    return parts[0]._replace(table=table, nodes=[*(each for part in parts for each in part.nodes), node])
+ARITHMETIC = {"MatMul": np.matmul, "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
 def add_tables(node: Node, graph: Graph) -> Rewrite | None:
     result = node.outputs[0]
-    known = graph.memo(_lookups)
-    if result.fact.dtype not in REALS or not (found := _lookup(node, known)):
+    if result.fact.dtype not in REALS or not all(tensor.is_data and tensor.only_reader for tensor in node.inputs):
         return None
-    known[result] = found
-    if node.op not in ("Add", "Sub") or not all(tensor.is_data for tensor in node.inputs):
+    if not graph.memo(_has_twin_lookups):
         return None
-    build = Builder(graph, result, found.nodes)
-    build.node("Gather", build.weight("table", found.table.get()), found.indices.name)
-    return build.finish(channel_axis=None)
+    patch = walk(result, Way.UP, lambda each: each.op in ARITHMETIC and works_on_rows(each))
+    lookups = [maker for tensor in patch.entries if (maker := tensor.producer) and _is_lookup(maker)]
+    if len(lookups) < len(patch.entries) or patch.exits != [result]:
+        return None
+    if len({(each.inputs[1], each.inputs[0].fact.dims[0]) for each in lookups}) != 1:
+        return None
+    tables: dict[Tensor, Array] = {each.outputs[0]: kernel.widened(each.inputs[0].value()) for each in lookups}
+    for step in patch.nodes:
+        operands = [tables[each] if each.is_data else kernel.widened(each.value()) for each in step.inputs]
+        tables[step.outputs[0]] = ARITHMETIC[step.op](*operands)
+    build = Builder(graph, result, [*lookups, *patch.nodes])
+    return build.finish(build.node("Gather", build.weight("table", tables[result]), lookups[0].inputs[1].name))
+
+
+def _is_lookup(node: Node | None) -> bool:
+    table = node.inputs[0].fact if node and node.op == "Gather" and node.attributes.get("axis", 0) == 0 else None
+    return bool(table and table.constant and len(table.dims) == 2)
+
+
+def _has_twin_lookups(graph: Graph) -> bool:
+    indices = [node.inputs[1] for node in graph.nodes if _is_lookup(node)]
+    return len(set(indices)) < len(indices)
 
 
 PASS = Pass(
     "tables",
     "Add embeddings that are looked up by the same indices, as LoRA's are",
-    rewriters=dict.fromkeys(("Gather", "MatMul", "Add", "Sub", "Mul", "Div"), add_tables),
+    "embeddings added",
+    rewriters=dict.fromkeys(("Add", "Sub"), add_tables),
 )

@@ -8,17 +8,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite
-from dbb_onnx.graph.operators import COMPARISONS, POINTWISE
-from dbb_onnx.graph.ordering import producers_first
-from dbb_onnx.linear.fused import fused_nodes
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.graph.matching import match
+from dbb_onnx.graph.operators import ELEMENTWISE
+from dbb_onnx.graph.patches import Patch, Way, walk
 from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.helpers.writer import Writer
 
-ELEMENTWISE = (
-    POINTWISE
-    | COMPARISONS
-    | {"Sum", "Neg", "Sqrt", "Log", "Reciprocal", "Sin", "Cos", "Floor", "Ceil", "Sign", "Not", "And", "Or", "Where"}
-)
 Perm: TypeAlias = tuple[int, ...]
 
 
@@ -28,93 +24,80 @@ def _seen(graph: Graph) -> set[Node]:
 
 def cancel(turn: Node, graph: Graph) -> Rewrite | None:
     for node in (turn.inputs[0].producer, *turn.outputs[0].readers):
-        if node and node not in graph.memo(_seen) and _is_elementwise(node, graph):
-            patch = _patch(node, graph)
-            graph.memo(_seen).update(patch)
+        if node and node not in graph.memo(_seen) and _can_turn(node):
+            patch = walk(node.outputs[0], Way.BOTH, _can_turn)
+            graph.memo(_seen).update(patch.nodes)
             if rewrite := _turned(patch, graph):
                 return rewrite
     return None
 
 
-def _is_elementwise(node: Node, graph: Graph) -> bool:
-    if (
-        (node.op not in ELEMENTWISE and node.op != "Concat")
-        or node.obstacle
-        or node.in_call
-        or not node.outputs[0].is_data
-    ):
+def _can_turn(node: Node) -> bool:
+    if (node.op not in ELEMENTWISE and node.op != "Concat") or not (result := node.outputs[0]).is_data:
         return False
-    rank = len(node.outputs[0].fact.shape or ())
-    # Runtimes fuse a MatMul with its bias, and the steps of a LayerNorm, only as they are.
-    makers = {tensor.producer.op for tensor in node.inputs if tensor.producer}
-    if (node.op == "Add" and "MatMul" in makers) or ("Sqrt" in makers and node in graph.memo(fused_nodes)):
-        return False
-    return rank > 1 and all(t.fact.constant or not t.name or len(t.fact.shape or ()) == rank for t in node.inputs)
+    rank = len(result.fact.shape or ())
+    fits = rank > 1 and all(t.fact.constant or not t.name or len(t.fact.shape or ()) == rank for t in node.inputs)
+    return fits and not match(node.context.target.fusions.unturned, result)
 
 
-def _patch(start: Node, graph: Graph) -> list[Node]:
-    """The elementwise nodes that are connected to this one, producers first."""
-    found, pending = {start: None}, [start]
-    while pending:
-        node = pending.pop()
-        for other in (*(tensor.producer for tensor in node.inputs), *node.outputs[0].readers):
-            if other and other not in found and _is_elementwise(other, graph):
-                found[other] = None
-                pending.append(other)
-    return producers_first(found)
-
-
-def _perm(node: Node | None) -> Perm | None:
-    is_turn = node and node.op == "Transpose" and not node.obstacle and not node.in_call
-    return tuple(node.attributes.get("perm", ())) or None if node and is_turn else None
+def _perm(node: Node | None) -> Perm:
+    return tuple(node.attributes.get("perm", ())) if node and node.op == "Transpose" else ()
 
 
 def _inverse(perm: Perm) -> Perm:
     return tuple(np.argsort(perm).tolist())
 
 
-def _turned(patch: list[Node], graph: Graph) -> Rewrite | None:
-    inside, made = set(patch), [node.outputs[0] for node in patch]
-    given = [t for t in dict.fromkeys(t for node in patch for t in node.inputs) if t.name and t.producer not in inside]
-    entries = {
-        t: t.producer
-        for t in given
-        if t.producer and _perm(t.producer) and t.producer.inputs[0].producer not in inside and not t.fact.constant
-    }
-    exits = [reader for tensor in made for reader in dict.fromkeys(tensor.readers) if _perm(reader)]
-    votes = Counter(
-        [*(_inverse(_perm(node) or ()) for node in entries.values()), *(_perm(node) or () for node in exits)]
-    )
-    if not votes or votes.most_common(1)[0][1] < 2:
+def _turned(patch: Patch, graph: Graph) -> Rewrite | None:
+    makers = filter(None, (tensor.producer for tensor in patch.entries))
+    before = [node for node in makers if _perm(node) and node.inputs[0].producer not in patch.links]
+    after = [reader for node in patch.nodes for reader in dict.fromkeys(node.outputs[0].readers) if _perm(reader)]
+    votes = Counter([*(_inverse(_perm(node)) for node in before), *map(_perm, after)]).most_common(1)
+    if not votes or votes[0][1] < 2:
         return None
-    perm = votes.most_common(1)[0][0]
-    entries = {tensor: node for tensor, node in entries.items() if _perm(node) == _inverse(perm)}
-    exits = [node for node in exits if _perm(node) == perm and inside.isdisjoint(node.outputs[0].readers)]
+    perm = votes[0][0]
+    before = [node for node in before if _perm(node) == _inverse(perm)]
+    after = [node for node in after if _perm(node) == perm and patch.links.keys().isdisjoint(node.outputs[0].readers)]
+    build = Builder(graph, patch.nodes[-1].outputs[0], [*before, *patch.nodes, *after])
+    return (
+        _Turner(build, patch.nodes, perm).write()
+        if any(tensor.producer in patch.links for tensor in patch.exits)
+        else None
+    )
 
-    build, names = Builder(graph, made[-1], [*entries.values(), *patch, *exits]), {"": ""}
-    for tensor in given:
-        if tensor in entries:
-            names[tensor.name] = entries[tensor].inputs[0].name
-        elif not tensor.fact.constant:
-            names[tensor.name] = build.node("Transpose", tensor.name, perm=perm)
-        elif tensor.fact.elements == 1 and len(tensor.fact.dims) < len(perm):
-            names[tensor.name] = tensor.name
-        else:
-            full = tensor.value().reshape((1,) * (len(perm) - len(tensor.fact.dims)) + tensor.value().shape)
-            names[tensor.name] = build.constant("turned", full.transpose(perm))
-    for node in patch:
-        moved = {"axis": perm.index(node.attributes["axis"] % len(perm))} if node.op == "Concat" else node.attributes
-        names[node.outputs[0].name] = build.node(node.op, *(names[tensor.name] for tensor in node.inputs), **moved)
-    results = {node.outputs[0]: names[node.inputs[0].name] for node in exits}
-    inside.update(exits)
-    for tensor in (tensor for tensor in made if tensor.protected or not inside.issuperset(tensor.readers)):
-        results[tensor] = build.node("Transpose", names[tensor.name], perm=_inverse(perm))
-    return build.finish(results, channel_axis=None) if results else None
+
+class _Turner(Writer[str]):
+    def __init__(self, build: Builder, nodes: list[Node], perm: Perm) -> None:
+        super().__init__(build, nodes)
+        self.perm, self.replaced = perm, set(build.replaced)
+
+    def enter(self, tensor: Tensor) -> str:
+        if tensor.producer and tensor.producer in self.replaced:
+            return tensor.producer.inputs[0].name
+        if not tensor.name or (tensor.scalar is not None and len(tensor.fact.dims) < len(self.perm)):
+            return tensor.name
+        if not tensor.fact.constant:
+            return self.build.node("Transpose", tensor.name, perm=self.perm)
+        full = tensor.value().reshape((1,) * (len(self.perm) - len(tensor.fact.dims)) + tensor.value().shape)
+        return self.build.constant("turned", full.transpose(self.perm))
+
+    def step(self, node: Node) -> str:
+        moved = {"axis": self.perm.index(node.attributes["axis"] % len(self.perm))} if node.op == "Concat" else {}
+        return self.build.node(node.op, *(self[tensor] for tensor in node.inputs), **node.attributes | moved)
+
+    def hand_on(self, tensor: Tensor) -> dict[Tensor, str]:
+        turns = [reader for reader in tensor.readers if reader in self.replaced and reader.op == "Transpose"]
+        is_needed = tensor.protected or not self.replaced.issuperset(tensor.readers)
+        return {turn.outputs[0]: self[tensor] for turn in turns} | ({tensor: self.whole(tensor)} if is_needed else {})
+
+    def leave(self, tensor: Tensor) -> str:
+        return self.build.node("Transpose", self[tensor], perm=_inverse(self.perm))
 
 
 PASS = Pass(
     "cancel-transposes",
     "Cancel Transposes across elementwise operators",
+    "Transposes cancelled",
     rewriters={"Transpose": cancel},
     tidies=True,
     beyond_blocks=True,

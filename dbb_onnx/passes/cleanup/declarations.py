@@ -19,6 +19,7 @@ def store(node: Node, graph: Graph) -> Rewrite | None:
 STORE = Pass(
     "store-constants",
     "Turn Constant nodes into initializers",
+    "Constants stored as initializers",
     rewriters={"Constant": store},
     tidies=True,
     beyond_blocks=True,

@@ -2,9 +2,9 @@
 
 from onnx import numpy_helper
 
-from dbb_onnx.algebra.size import Dim, Size, is_static
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.graph.reshapes import constant_target
 from dbb_onnx.passes.base import ANY_NODE, Pass
 
 MOST_GROWTH = 1 << 20  # bytes; past this, a constant is not even computed
@@ -21,7 +21,7 @@ def fold(node: Node, graph: Graph) -> Rewrite | None:
     if any(tensor.protected for tensor in needed):  # not every runtime takes an initializer as an output
         build = Builder(graph, needed[0], [node])
         values = {tensor: numpy_helper.from_array(tensor.value()) for tensor in needed}
-        return build.finish({tensor: build.node("Constant", value=value) for tensor, value in values.items()}, None)
+        return build.finish({tensor: build.node("Constant", value=value) for tensor, value in values.items()})
     readers = (reader for tensor in needed for reader in tensor.readers)
     if all(_is_storable(reader) and not any(t.name in graph.inner_names for t in reader.outputs) for reader in readers):
         return None  # only the last node of a constant subgraph is computed
@@ -38,18 +38,7 @@ def _is_storable(node: Node) -> bool:
 def fix_target(reshape: Node, graph: Graph) -> Rewrite | None:
     """A Reshape's symbolic sizes as 0, "the input's", or -1, "the rest". The Shape that gave them then pins nothing."""
     sizes, dims = reshape.inputs[1].fact.sizes, reshape.inputs[0].fact.shape or ()
-    if sizes is None or sizes.ndim != 1:
-        return None
-    target: list[Dim] = sizes.tolist()
-    fixed = [size for size in target if isinstance(size, int)]
-    if len(fixed) == len(target) - 1 and min(fixed, default=1) > 0:
-        target = [size if isinstance(size, int) else -1 for size in target]
-    elif not reshape.attributes.get("allowzero"):
-        target = [
-            0 if isinstance(size, Size) and dims[axis : axis + 1] == (size,) else size
-            for axis, size in enumerate(target)
-        ]
-    if not is_static(target):
+    if sizes is None or not (target := constant_target(() if reshape.attributes.get("allowzero") else dims, [*sizes])):
         return None
     build = Builder(graph, reshape.outputs[0], [reshape])
     return build.with_operands(reshape, {1: build.indices("shape", target)})
@@ -58,6 +47,7 @@ def fix_target(reshape: Node, graph: Graph) -> Rewrite | None:
 PASS = Pass(
     "fold-constants",
     "Compute constants and fixed shapes, without storing a large tensor",
+    "constants computed",
     rewriters={ANY_NODE: fold, "Reshape": fix_target},
     tidies=True,
 )

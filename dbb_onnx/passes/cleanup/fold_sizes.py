@@ -49,7 +49,7 @@ def respell(node: Node, graph: Graph) -> Rewrite | None:
     rewrite = None
     if is_last and is_spelled and (sizes.ndim or _holder(known, dims[0], graph)):
         name = _spell(dims, known, build) if sizes.ndim else _gather(dims, known, build, as_scalar=True)
-        rewrite = build.finish(name, channel_axis=None)
+        rewrite = build.finish(name)
     if sizes.ndim:
         known.values.setdefault(dims, result)
     return rewrite
@@ -96,6 +96,7 @@ def _gather(dims: tuple[Dim, ...], known: _Known, build: Builder, as_scalar: boo
 PASS = Pass(
     "fold-sizes",
     "Take sizes straight from the tensors that have them",
+    "size arithmetic shortened",
     rewriters={ANY_NODE: respell},
     tidies=True,
     beyond_blocks=True,

@@ -27,12 +27,13 @@ def inline(node: Node, graph: Graph) -> Rewrite | None:
         inner.name = inner.name and fresh_name(inner.name)
         build.add(inner, is_named=True)
     results = zip(node.outputs, proto.output, strict=True)
-    return build.finish({old: names.get(new.name, new.name) for old, new in results if old.name}, channel_axis=None)
+    return build.finish({old: names.get(new.name, new.name) for old, new in results if old.name})
 
 
 PASS = Pass(
     "inline-if",
     "Replace an If whose condition is known by its branch",
+    "Ifs decided",
     rewriters={"If": inline},
     tidies=True,
     beyond_blocks=True,

@@ -13,7 +13,7 @@ LAST = 2**63 - 1
 
 
 def _bounds(node: Node | None) -> dict[int, Bound] | None:
-    if not node or node.op != "Slice" or node.obstacle or not all(t.fact.constant for t in node.operands[1:] if t.name):
+    if not node or node.op != "Slice" or not all(t.fact.constant for t in node.operands[1:] if t.name):
         return None
     dims, parameters = node.inputs[0].fact.shape, node.parameters()
     axes = node.attributes.get("axes", parameters[2] if len(parameters) > 2 else None)
@@ -35,7 +35,7 @@ def join(node: Node, graph: Graph) -> Rewrite | None:
         start, end, step = (max(-LAST, min(number, LAST)) for number in both)
         bounds[axis] = start, end, step
     build = Builder(graph, node.outputs[0], [maker, node])
-    return build.finish(build.slice(maker.inputs[0].name, bounds), channel_axis=None)
+    return build.finish(build.slice(maker.inputs[0].name, bounds))
 
 
 def _composed(first: Bound, second: Bound, length: Dim | None) -> Bound | None:
@@ -64,12 +64,13 @@ def as_gather(squeeze: Node, graph: Graph) -> Rewrite | None:
         return None
     build = Builder(graph, squeeze.outputs[0], [maker, squeeze])
     build.node("Gather", maker.inputs[0].name, build.indices("index", start), axis=axis)
-    return build.finish(channel_axis=None)
+    return build.finish()
 
 
 PASS = Pass(
     "join-slices",
     "Join Slices that follow one another",
+    "Slices joined",
     rewriters={"Slice": join, "Squeeze": as_gather},
     tidies=True,
     beyond_blocks=True,

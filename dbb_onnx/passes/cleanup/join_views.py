@@ -1,18 +1,18 @@
 """A row of Reshapes, Flattens, Squeezes, Unsqueezes and Transposes is one Transpose and one Reshape at most."""
 
-from dbb_onnx.algebra.size import Dim, Shape, Size, is_static, product
+from dbb_onnx.algebra.size import Shape, product
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.axes import permutation
+from dbb_onnx.graph.operators import RESHAPES, VIEWS
+from dbb_onnx.graph.reshapes import constant_target
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.blocks.across_transposes import permutation
 
-VIEWS = (*RESHAPES, "Transpose")
 LONGEST_ROW = 8
 
 
 def join(node: Node, graph: Graph) -> Rewrite | None:
     row = [node]
-    while (maker := row[0].inputs[0].producer) and maker.op in VIEWS and not maker.obstacle and len(row) < LONGEST_ROW:
+    while (maker := row[0].inputs[0].producer) and maker.op in VIEWS and len(row) < LONGEST_ROW:
         # Transposes that cancel go even if the first stays for another reader.
         if not (maker.outputs[0].only_reader or maker.op == "Transpose" == node.op):
             break
@@ -20,7 +20,7 @@ def join(node: Node, graph: Graph) -> Rewrite | None:
     while row[1:] or (row and node.op == "Reshape" and not node.inputs[1].fact.constant):
         build = Builder(graph, node.outputs[0], row)
         if name := _as_one(row, build):
-            return build.finish(name, channel_axis=None)
+            return build.finish(name)
         row = row[1:]
     return None
 
@@ -33,7 +33,7 @@ def _as_one(row: list[Node], build: Builder) -> str | None:
             perm = [perm[axis] for axis in node.attributes["perm"]]
         return build.node("Transpose", data.name, perm=perm) if perm != sorted(perm) else data.name
     if all(node.op in RESHAPES for node in row) and last.op == "Reshape" and _is_absolute(last):
-        return build.repeat([last], last.inputs[0], data.name)
+        return build.again(last, {last.inputs[0].name: data.name})
     if any(tensor.fact.shape is None for tensor in (data, *(node.outputs[0] for node in row))):
         return None
     dims, wanted, order = data.fact.dims, last.outputs[0].fact.dims, _order_of_axes(row)
@@ -85,15 +85,8 @@ def _reshaped(data: Tensor, wanted: Shape, build: Builder) -> str | None:
     for op, few, many in (("Unsqueeze", dims, wanted), ("Squeeze", wanted, dims)):
         if axes := _added_ones(few, many):
             return build.with_axes(op, data.name, axes)
-    if 0 in wanted:
-        return None
-    # Either 0, "the input's", or -1, "the rest". With both, an empty input would have no answer.
-    copied: list[Dim] = [
-        0 if isinstance(dim, Size) and dims[at : at + 1] == (dim,) else dim for at, dim in enumerate(wanted)
-    ]
-    if sum(isinstance(dim, Size) for dim in wanted) == 1:
-        copied = [-1 if isinstance(dim, Size) else dim for dim in wanted]
-    return build.node("Reshape", data.name, build.indices("shape", copied)) if is_static(copied) else None
+    target = None if 0 in wanted else constant_target(dims, wanted)
+    return None if target is None else build.node("Reshape", data.name, build.indices("shape", target))
 
 
 def _added_ones(few: Shape, many: Shape) -> list[int] | None:
@@ -111,6 +104,7 @@ def _added_ones(few: Shape, many: Shape) -> list[int] | None:
 PASS = Pass(
     "join-views",
     "Join Reshapes, Squeezes and Transposes that follow one another",
+    "Reshapes and Transposes joined",
     rewriters=dict.fromkeys(VIEWS, join),
     tidies=True,
     beyond_blocks=True,

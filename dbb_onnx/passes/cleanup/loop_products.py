@@ -37,14 +37,14 @@ def hoist(loop: Node, graph: Graph) -> Rewrite | None:
     (target := protos.bodies(proto)[0]).Clear()
     body.view.write(target)
     outputs = zip(loop.outputs, build.add(proto), strict=True)
-    return build.finish({old: new for old, new in outputs if old.name}, channel_axis=None)
+    return build.finish({old: new for old, new in outputs if old.name})
 
 
 def _is_product_of_a_row(node: Node, body: "_Body") -> bool:
-    if node.op not in ("MatMul", "Gemm") or node.obstacle or node.in_call:
+    if node.op not in ("MatMul", "Gemm"):
         return False
     pick, settings = node.inputs[0].producer, node.attributes
-    if not (pick and pick.op == "Gather" and not pick.obstacle and pick.attributes.get("axis", 0) == 0):
+    if not (pick and pick.op == "Gather" and pick.attributes.get("axis", 0) == 0):
         return False
     is_plain = (settings.get("alpha", 1), settings.get("beta", 1), settings.get("transA", 0)) == (1, 1, 0)
     weights = [body.movable(tensor) for tensor in node.operands[1:] if tensor.name]
@@ -117,6 +117,7 @@ def _origin(tensor: Tensor) -> Tensor:
 PASS = Pass(
     "loop-products",
     "Multiply a whole sequence by a weight before the Loop that steps through it",
+    "products moved out of Loops",
     rewriters={"Loop": hoist},
     tidies=True,
     beyond_blocks=True,

@@ -2,7 +2,7 @@
 
 from dbb_onnx.graph import Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.constants import is_random
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.operators import RESHAPES
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.cleanup.remove_neutral import passed_on, pools_one_pixel
@@ -47,6 +47,7 @@ OPS = ("Identity", "Cast", "CastLike", "Dropout", "Expand", "Concat", "Sum", *RE
 PASS = Pass(
     "remove-identity",
     "Remove nodes that change nothing",
+    "nodes that do nothing removed",
     rules=dict.fromkeys(OPS, identity)
     | dict.fromkeys(("LeakyRelu", "PRelu", "Clip", "Pow", "Max", "Min", "MaxPool", "Tile", "Resize"), neutral),
     rewriters=dict.fromkeys(OPS, remove),

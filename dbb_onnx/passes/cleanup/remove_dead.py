@@ -11,6 +11,7 @@ def remove_dead(node: Node, graph: Graph) -> Rewrite | None:
 PASS = Pass(
     "remove-dead",
     "Remove nodes and weights that nothing reads",
+    "unused nodes and weights removed",
     rewriters=dict.fromkeys((ANY_NODE, INITIALIZER), remove_dead),
     tidies=True,
 )

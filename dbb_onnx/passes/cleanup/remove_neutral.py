@@ -1,6 +1,8 @@
 """Nodes that do nothing for the operands they have: `x + 0`, `x * 1`, a Pad of nothing, a Slice of everything."""
 
+from functools import reduce
 from math import inf
+from operator import or_
 
 import numpy as np
 from onnx import TensorProto
@@ -9,11 +11,14 @@ from dbb_onnx.algebra.size import Size
 from dbb_onnx.algebra.size_functions import END
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.facts import REALS
+from dbb_onnx.graph.matching import Op, match, matched_nodes
 from dbb_onnx.graph.numpy_ops import slices
 from dbb_onnx.passes.base import Pass
 
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "PRelu": 1, "And": 1, "Or": 0, "Max": -inf, "Min": inf}
 COMMUTATIVE = ("Add", "Mul", "And", "Or", "Max", "Min")
+REPEATED = ("Not", "Neg", "Relu", "Abs", "Cast")
+TWICE = reduce(or_, [Op("Where", Op("Not", ...), ...), *(Op(op, Op(op, ...)) for op in REPEATED)])
 # The types that hold every value of each.
 WIDER: dict[int, tuple[int, ...]] = {
     TensorProto.BOOL: (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT8, *REALS),
@@ -98,20 +103,17 @@ def remove(node: Node, graph: Graph) -> Rewrite | None:
     result = node.outputs[0]
     if source := passed_on(node):
         return Rewrite({result: source}, [node]) if graph.can_hand_over(result, source) else None
-    maker = node.inputs[0].producer
-    if not maker or maker.obstacle:
+    if not (found := match(TWICE, result)):
         return None
-    build = Builder(graph, result, [maker, node])
-    if maker.op == node.op in ("Not", "Neg"):
-        return build.finish(maker.inputs[0].name, channel_axis=None)
-    if maker.op == node.op in ("Relu", "Abs"):
-        return build.finish(maker.outputs[0].name, channel_axis=None)
-    if (maker.op, node.op) == ("Not", "Where"):
-        return build.with_operands(node, {0: maker.inputs[0].name, 1: node.inputs[2].name, 2: node.inputs[1].name})
-    if maker.op == node.op == "Cast" and maker.attributes["to"] in WIDER.get(maker.inputs[0].fact.dtype, ()):
-        is_plain = node.attributes["to"] in (*REALS, maker.inputs[0].fact.dtype, TensorProto.INT32, TensorProto.INT64)
-        return build.with_operands(node, {0: maker.inputs[0].name}) if is_plain else None
-    return None
+    maker = matched_nodes(found)[0]
+    build, source = Builder(graph, result, [maker, node]), maker.inputs[0]
+    if node.op == "Where":
+        return build.with_operands(node, {0: source.name, 1: node.inputs[2].name, 2: node.inputs[1].name})
+    if node.op != "Cast":
+        return build.finish(source.name if node.op in ("Not", "Neg") else maker.outputs[0].name)
+    is_plain = node.attributes["to"] in (*REALS, source.fact.dtype, TensorProto.INT32, TensorProto.INT64)
+    is_widened = maker.attributes["to"] in WIDER.get(source.fact.dtype, ())
+    return build.with_operands(node, {0: source.name}) if is_plain and is_widened else None
 
 
 def drop_zero_state(node: Node, graph: Graph) -> Rewrite | None:
@@ -120,22 +122,12 @@ def drop_zero_state(node: Node, graph: Graph) -> Rewrite | None:
     return Builder(graph, node.outputs[0], [node]).with_operands(node, dict.fromkeys(zeros, "")) if zeros else None
 
 
-OPS = (
-    *NEUTRAL,
-    "Where",
-    "Concat",
-    "LeakyRelu",
-    "Clip",
-    "Pad",
-    "Transpose",
-    "Slice",
-    "Gather",
-    "AveragePool",
-)
+MOVING = ("Concat", "Pad", "Transpose", "Slice", "Gather", "Split", "Tile", "Resize", "AveragePool")
 PASS = Pass(
     "remove-no-ops",
     "Remove nodes that do nothing for their operands, such as a Pad of nothing or a sum with zeros",
-    rewriters=dict.fromkeys((*OPS, "Split", "Tile", "Resize", "Not", "Neg", "Relu", "Abs", "Cast"), remove)
+    "nodes that do nothing removed",
+    rewriters=dict.fromkeys((*NEUTRAL, *MOVING, *REPEATED, "Where", "LeakyRelu", "Clip"), remove)
     | dict.fromkeys(("LSTM", "GRU", "RNN"), drop_zero_state),
     tidies=True,
     beyond_blocks=True,

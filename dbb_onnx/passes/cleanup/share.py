@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from dbb_onnx.graph import Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.constants import has_effects
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.operators import RESHAPES
 from dbb_onnx.passes.base import ANY_NODE, INITIALIZER, Pass
 
 
@@ -56,6 +56,7 @@ def _identity(tensor: Tensor) -> Hashable:
 PASS = Pass(
     "share",
     "Store equal constants once, and do equal work once",
+    "duplicates shared",
     rewriters={INITIALIZER: share_constant, ANY_NODE: share_work},
     tidies=True,
     beyond_blocks=True,

@@ -90,6 +90,7 @@ RULES: dict[str, Rule] = {"Gather": gather, "Slice": stepped_slice, "Reshape": s
 PASS = Pass(
     "channel-order",
     "Fold a shuffle or Gather of channels into the weights next to it",
+    "channel shuffle folded",
     rules=RULES,
     rewriters=choosing_channels_first(RULES),
     beyond_blocks=True,

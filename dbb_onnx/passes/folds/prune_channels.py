@@ -8,6 +8,7 @@ from dbb_onnx.passes.helpers.activation import choosing_channels_first
 PASS = Pass(
     "prune-channels",
     "Do not compute channels that are then sliced away",
+    "unused channels dropped",
     move=Move.DROP_CHANNELS,
     rewriters=choosing_channels_first(across_slices.PASS.rules),
     beyond_blocks=True,

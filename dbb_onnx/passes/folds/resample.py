@@ -13,11 +13,12 @@ from dbb_onnx.algebra.size import guess, volume
 from dbb_onnx.algebra.term import Term
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite
+from dbb_onnx.graph.axes import roles
+from dbb_onnx.graph.operators import RESIZES
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.base import Pass
 
-POOLS = ("AveragePool", "GlobalAveragePool")
-RESIZES = ("Resize", "Upsample")
+AVERAGE_POOLS = ("AveragePool", "GlobalAveragePool")
 
 
 def keeps_constants(node: Node) -> bool:
@@ -31,35 +32,14 @@ def keeps_constants(node: Node) -> bool:
     return not (attributes.get("count_include_pad") and (overhangs or attributes.get("ceil_mode")))
 
 
-def is_spatial_resize(node: Node) -> bool:
-    before, after = node.inputs[0].fact.shape, node.outputs[0].fact.shape
-    if not before or not after or before[:2] != after[:2] or not keeps_constants(node):
-        return False
-    if not node.operand(3):  # a scale of 1.1 can leave the number of channels as it is, and still move them
-        given = node.operand(2) or node.operand(1) or node.inputs[0]
-        scales = node.attributes.get("scales") or (given.value() if given.fact.constant else [0] * len(before))
-        axes = node.attributes.get("axes", range(len(before)))
-        if any(scale != 1 for axis, scale in zip(axes, scales, strict=False) if axis % len(before) < 2):
-            return False
-    return node.attributes.get("mode", "nearest") in ("nearest", "linear", "bilinear")
-
-
-def reduced_axes(node: Node) -> set[int]:
-    """Of a Reduce operator. Empty if it reduces all, or they are unknown."""
-    given, rank = node.operand(1), len(node.inputs[0].fact.shape or ())
-    axes = (given.value() if given.fact.constant else ()) if given else node.attributes.get("axes", ())
-    return {int(axis) % rank for axis in axes} if rank else set()
-
-
-def _is_pool(node: Node) -> bool:
-    is_spatial_mean = (
-        node.op == "ReduceMean" and node.attributes.get("keepdims", 1) and min(reduced_axes(node), default=0) > 1
-    )
-    return node.op in POOLS or bool(is_spatial_mean)
+def keeps_channels(node: Node) -> bool:
+    """Whether a pool, mean or resize leaves the batch and the channels alone, in a tensor of the same rank."""
+    is_plain = node.attributes.get("keepdims", 1) and node.attributes.get("mode") != "cubic"
+    return bool(is_plain) and roles(node)[0][:2] == [0, 1]
 
 
 def pool_first(pool: Node, graph: Graph) -> Rewrite | None:
-    conv = pool.inputs[0].producer if _is_pool(pool) and pool.inputs[0].only_reader else None
+    conv = pool.inputs[0].producer if keeps_channels(pool) and pool.inputs[0].only_reader else None
     if not (
         conv and (form := _pointwise(conv)) and _cost(form, pool, conv_first=False) < _cost(form, pool, conv_first=True)
     ):
@@ -69,12 +49,12 @@ def pool_first(pool: Node, graph: Graph) -> Rewrite | None:
             "it averages in zero padding, so moving it before the 1x1 Conv and its bias would change the border"
         )
     build = Builder(graph, pool.outputs[0], [conv, pool])
-    build.repeat([conv], conv.inputs[0], build.repeat([pool], pool.inputs[0], conv.inputs[0].name))
-    return build.finish()
+    build.again(conv, {conv.inputs[0].name: build.again(pool, {pool.inputs[0].name: conv.inputs[0].name})})
+    return build.finish(channel_axis=1)
 
 
 def upsample_last(resize: Node, graph: Graph) -> Rewrite | None:
-    conv = resize.outputs[0].only_reader if is_spatial_resize(resize) else None
+    conv = resize.outputs[0].only_reader if keeps_channels(resize) else None
     if not (
         conv
         and (form := _pointwise(conv))
@@ -84,9 +64,9 @@ def upsample_last(resize: Node, graph: Graph) -> Rewrite | None:
     if conv.outputs[0].fact.dtype == TensorProto.FLOAT16 and resize.attributes.get("mode", "nearest") != "nearest":
         raise Refusal("moving the 1x1 Conv before it could overflow float16")
     build = Builder(graph, conv.outputs[0], [resize, conv])
-    small = build.repeat([conv], conv.inputs[0], resize.inputs[0].name)
+    small = build.again(conv, {conv.inputs[0].name: resize.inputs[0].name})
     build.again(resize, {resize.inputs[0].name: small} | with_channels(build, resize, form.channels))
-    return build.finish()
+    return build.finish(channel_axis=1)
 
 
 def _pointwise(conv: Node) -> Form | None:
@@ -124,12 +104,14 @@ def with_channels(build: Builder, resize: Node, channels: int) -> dict[str, str]
 POOL_FIRST = Pass(
     "pool-first",
     "Pool before a 1x1 Conv instead of after it",
-    rewriters=dict.fromkeys((*POOLS, "ReduceMean"), pool_first),
+    "pool moved before its 1x1 Conv",
+    rewriters=dict.fromkeys((*AVERAGE_POOLS, "ReduceMean"), pool_first),
     beyond_blocks=True,
 )
 UPSAMPLE_LAST = Pass(
     "upsample-last",
     "Upsample after a 1x1 Conv instead of before it",
+    "upsampling moved after its 1x1 Conv",
     rewriters=dict.fromkeys(RESIZES, upsample_last),
     beyond_blocks=True,
 )

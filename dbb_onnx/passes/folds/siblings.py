@@ -51,6 +51,7 @@ def join_siblings(concat: Node, graph: Graph) -> Rewrite | None:
 PASS = Pass(
     "siblings",
     "Join Convs on one input that pass through the same activation into a Concat",
+    "Convs with one activation joined",
     rewriters={"Concat": join_siblings},
     beyond_blocks=True,
 )

@@ -60,6 +60,7 @@ def _stacking(data: Tensor, size: int, order: Sequence[int], nodes: list[Node]) 
 PASS = Pass(
     "space-to-depth",
     "Turn strided Slices or SpaceToDepth, with the Conv after them, into one strided Conv",
+    "space-to-depth folded into its Conv",
     rules={
         "Slice": lambda node, output: across_slices.slice_(node, output, strided=True),
         "SpaceToDepth": space_to_depth,

@@ -30,12 +30,13 @@ def flatten(node: Node, graph: Graph) -> Rewrite | None:
         return None
     build = Builder(graph, node.outputs[0], replaced[::-1])
     build.node("Concat", *operands, axis=axis)
-    return build.finish()
+    return build.finish(channel_axis=1)
 
 
 PASS = Pass(
     "through-concat",
     "Flatten a Concat of Concats, and push a scale and shift through a Concat into its Convs",
+    "Concat simplified",
     move=Move.THROUGH_CONCAT,
     rewriters={"Concat": flatten},
     beyond_blocks=True,

@@ -1,57 +1,55 @@
 """A Conv and the activation after it. What acts on whole channels can be done before the activation instead."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
 from dbb_onnx.algebra import cost
 from dbb_onnx.algebra.form import Form
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.operators import POINTWISE
+from dbb_onnx.graph.matching import Op, Pattern, match, matched_nodes
+from dbb_onnx.graph.operators import ELEMENTWISE
+from dbb_onnx.graph.patches import Way, walk
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.linear.op import Rule
 from dbb_onnx.passes.base import Rewriter
+
+RESHAPED_TRANSPOSE = Op("Reshape", Op("Transpose", Op("Reshape", Pattern(), ...)), ...)
 
 
 class Activated(NamedTuple):
     form: Form  # of the Conv's result
     conv: Node
     nodes: list[Node]  # of the activation, in order
-    function: Hashable  # equal for activations that compute the same
+    function: str  # equal for activations that compute the same
 
     def emit(self, form: Form, build: Builder) -> str:
         """Another Conv, with this activation after it."""
-        return build.repeat(self.nodes, self.conv.outputs[0], emit(form, build))
+        return build.repeat(self.nodes, {self.conv.outputs[0].name: emit(form, build)})
 
 
 def activated(result: Tensor) -> Activated | None:
     """If `result` is a pointwise function of one Conv's result, and nothing else reads a tensor on the way."""
-    nodes: dict[Node, Hashable] = {}  # each with what it computes from the Conv's result and the nodes before it
-    places: dict[Tensor, Hashable] = {}
-    convs: set[Node | None] = set()
-    pending = [result] if result.only_reader else []
-    while pending and len(convs) < 2:
-        tensor = pending.pop()
-        node = tensor.producer
-        if not tensor.name or tensor.scalar is not None:
-            places[tensor] = tensor.scalar
-        elif node is None or node.op not in POINTWISE or tensor.fact.shape != result.fact.shape:
-            convs.add(node)
-            places[tensor] = "x"
-        elif missing := [each for each in node.inputs if each not in places]:
-            pending += [tensor, *missing]
-        elif node not in nodes:
-            nodes[node] = node.op, repr(sorted(node.attributes.items())), *(places[each] for each in node.inputs)
-            places[tensor] = f"node {len(nodes)}"
-    conv = convs.pop() if len(convs) == 1 else None
-    if not (nodes and conv and (form := filter_form(conv))):
+    patch = walk(result, Way.UP, _acts_on_each) if result.only_reader else None
+    if not patch or not patch.links or len(patch.entries) != 1 or patch.exits != [result]:
         return None
-    inside = [node.outputs[0] for node in (conv, *nodes) if node.outputs[0] is not result]
-    if any(tensor.protected or not nodes.keys() >= set(tensor.readers) for tensor in inside):
+    (source,) = patch.entries
+    is_alike = (source.fact.dtype, source.fact.shape) == (result.fact.dtype, result.fact.shape)
+    if not (is_alike and source.producer and (form := filter_form(source.producer))):
         return None
-    same = (conv.outputs[0].fact.dtype, conv.outputs[0].fact.shape) == (result.fact.dtype, result.fact.shape)
-    return Activated(form, conv, list(nodes), tuple(nodes.values())) if same else None
+    labels = {tensor: f"tensor {at}" for at, tensor in enumerate([source, *(node.outputs[0] for node in patch.nodes)])}
+    steps = [
+        (node.op, node.attributes, [labels.get(each, each.scalar) for each in node.inputs]) for node in patch.nodes
+    ]
+    return Activated(form, source.producer, patch.nodes, repr(steps))
+
+
+def _acts_on_each(node: Node) -> bool:
+    """In the same way on every channel."""
+    return node.op in ELEMENTWISE and all(
+        each.is_data or not each.name or each.scalar is not None for each in node.inputs
+    )
 
 
 def choosing_channels_first(rules: Mapping[str, Rule]) -> dict[str, Rewriter]:
@@ -79,10 +77,6 @@ def _choose_first(rule: Rule, node: Node, graph: Graph) -> Rewrite | None:
 
 def reshaped_transpose(last: Node) -> list[Node]:
     """The Reshape and Transpose that lead to this Reshape, and itself; or nothing."""
-    turn = last.inputs[0].producer if last.op == "Reshape" else None
-    if not turn or turn.op != "Transpose" or turn.obstacle or "perm" not in turn.attributes:
-        return []
-    split = turn.inputs[0].producer
-    if split and split.op == "Reshape" and not (turn.inputs[0].protected or last.inputs[0].protected):
-        return [split, turn, last]
-    return []
+    nodes = matched_nodes(match(RESHAPED_TRANSPOSE, last.outputs[0]) or {})
+    is_free = nodes and "perm" in nodes[1].attributes and not any(node.outputs[0].protected for node in nodes[:2])
+    return nodes if is_free else []

@@ -1,69 +1,115 @@
-"""Carry a scale and shift across operators that it commutes with, and fold it into the Conv or Gemm beyond them."""
+"""Carry a scale and shift across operators that it commutes with, and fold it into the Convs or Gemms beyond them."""
 
-from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from collections.abc import Callable, Container
+
+import numpy as np
 
 from dbb_onnx.algebra.affine import Affine
 from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra.size import guess
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.facts import REALS
+from dbb_onnx.graph.matching import match
+from dbb_onnx.graph.patches import Patch, Place, Way, walk
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_form, filter_op
 from dbb_onnx.linear.fused import fused_nodes
 from dbb_onnx.linear.op import source_form
 from dbb_onnx.passes.blocks.conv_bn import read_affine
 
-# Given an affine of the first tensor, the same affine of the second, which is on the node's other side.
-Carrier: TypeAlias = Callable[[Node, Affine, Tensor, Tensor], Affine]
+Check = Callable[[Node, Affine, Way], None]
 
 
-def carry_back(carriers: Mapping[str, Carrier], node: Node, graph: Graph) -> Rewrite | None:
-    path: list[Node] = []
-    tensor = _operand(node)
-    while tensor.only_reader and (maker := tensor.producer) and maker.op in carriers:
-        if maker.obstacle:
+class Carry:
+    """For one node that scales or shifts. It may cross `ops`, as far as `check` does not refuse each node."""
+
+    def __init__(self, node: Node, graph: Graph, ops: Container[str], check: Check = lambda *_: None) -> None:
+        self.node, self.graph, self.ops, self.check = node, graph, ops, check
+        self.data = _operand(node)
+
+    def back(self) -> Rewrite | None:
+        patch = walk(self.data, Way.UP, self._crosses) if self.data.only_reader else None
+        if not (patch and patch.links and patch.exits == [self.data]):
             return None
-        path.insert(0, maker)
-        tensor = maker.inputs[0]
-    last = tensor.producer if path and tensor.only_reader else None
-    first = _operand(last).producer if last and _is_bias(last) and _operand(last).only_reader else last
-    if not (first and last and (form := filter_form(first)) and (affine := _movable(node, graph))):
-        return None
-    if first is last and affine.scale is None and first.op == "MatMul":  # its bias would be an Add again
-        return None
-    for carrier in reversed(path):
-        affine = carriers[carrier.op](carrier, affine, carrier.outputs[0], carrier.inputs[0])
-    build = Builder(graph, node.outputs[0], [*dict.fromkeys((first, last)), *path, node])
-    build.repeat(path, tensor, emit(affine.on(form if first is last else _biased(form, last)), build))
-    return build.finish()
+        layers = {entry: _layer_before(entry) for entry in patch.entries}
+        if not all(layers.values()) or not (affines := self._carried(patch, self.data, Way.UP)):
+            return None
+        replaced = [*(node for nodes in layers.values() for node in nodes), *patch.nodes, self.node]
+        build, names = Builder(self.graph, self.node.outputs[0], replaced), {}
+        for entry, (layer, *bias) in layers.items():
+            if not (form := filter_form(layer)) or (not bias and affines[entry].scale is None and layer.op == "MatMul"):
+                return None  # a shift would be an Add again
+            names[entry.name] = emit(affines[entry].on(_biased(form, bias)), build)
+        return build.finish(build.repeat(patch.nodes, names), channel_axis=1)
+
+    def forward(self) -> Rewrite | None:
+        start = self.node.outputs[0]
+        patch = walk(start, Way.DOWN, self._crosses, is_closed=True)
+        if not patch.links or len(patch.exits) != 1 or patch.entries != [start]:
+            return None
+        (end,) = patch.exits
+        if not ((layer := end.only_reader) and layer.inputs[0] is end and (op := filter_op(layer)) and op.layout):
+            return None
+        if not (affines := self._carried(patch, start, Way.DOWN)):
+            return None
+        after = layer.outputs[0].only_reader
+        bias = [after] if layer.op == "MatMul" and after and _is_bias(after) else []
+        build = Builder(self.graph, [layer, *bias][-1].outputs[0], [self.node, *patch.nodes, layer, *bias])
+        carried = build[build.repeat(patch.nodes, {start.name: self.data.name})]
+        carried.fact = end.fact
+        form = op.apply(affines[end].on(source_form(carried, op.layout, self.graph.context.target.costs)))
+        return build.finish(emit(_biased(form, bias), build), channel_axis=form.layout[1])
+
+    def _crosses(self, node: Node) -> bool:
+        """Its values must all come from the data: a constant in a Concat would have to be scaled too."""
+        count = node.arity if node.op == "Concat" else 1
+        return node.op in self.ops and all(each.is_data == (at < count) for at, each in enumerate(node.operands))
+
+    def _carried(self, patch: Patch, start: Tensor, way: Way) -> dict[Tensor, Affine]:
+        """The affine as each tensor of the patch would take it. Empty if it is to stay."""
+        if not (affine := self._affine()):
+            return {}
+        for node in patch.nodes:
+            self.check(node, affine, way)
+        if affine.axis is None:
+            return dict.fromkeys(patch.places, affine)
+        count = max(part.size for part in affine[:2] if part is not None)
+        along = walk(start, way, patch.links.__contains__, Place(affine.axis + len(start.fact.dims), count))
+        for node in (node for node in patch.nodes if node not in along.links):
+            raise Refusal(f"a {node.op} on the way to the nearest layer mixes the channels that it treats differently")
+        return {tensor: _placed(affine, tensor, place) for tensor, place in along.places.items() if place}
+
+    def _affine(self) -> Affine | None:
+        node, output = self.node, self.node.outputs[0]
+        if output.fact.dtype not in REALS or node in self.graph.memo(fused_nodes) or not (found := read_affine(node)):
+            return None
+        if not found[0].is_data or found[0].fact.shape != output.fact.dims:
+            return None
+        if any(match(self.graph.context.target.fusions.scaled, reader.outputs[0]) for reader in output.readers):
+            raise Refusal("it is kept on purpose, as the scale of an attention product that runtimes fuse")
+        return found[1]
 
 
-def carry_forward(carriers: Mapping[str, Carrier], node: Node, graph: Graph) -> Rewrite | None:
-    path = [node]
-    while (first := _next(path[-1])) and first.op in carriers:
-        path.append(first)
-    if not (path[1:] and first and (op := filter_op(first)) and op.layout and (affine := _movable(node, graph))):
-        return None
-    for carrier in path[1:]:
-        affine = carriers[carrier.op](carrier, affine, carrier.inputs[0], carrier.outputs[0])
-    bias = first.outputs[0].only_reader
-    last = bias if first.op == "MatMul" and bias and _is_bias(bias) else first
-    build = Builder(graph, last.outputs[0], [*path, *dict.fromkeys((first, last))])
-    carried = build[build.repeat(path[1:], node.outputs[0], _operand(node).name)]
-    carried.fact = first.inputs[0].fact
-    form = op.apply(affine.on(source_form(carried, op.layout)))
-    return build.finish(emit(form if first is last else _biased(form, last), build), channel_axis=form.layout[1])
+def _placed(affine: Affine, tensor: Tensor, place: Place) -> Affine:
+    dims = tensor.fact.dims
+    scale, shift = (
+        part if part is None or part.size == 1 else np.resize(part.repeat(place.step), guess(dims[place.axis]))
+        for part in affine[:2]
+    )
+    return Affine(scale, shift, place.axis - len(dims))
 
 
 def _operand(affine: Node) -> Tensor:
     return next((tensor for tensor in affine.inputs if tensor.is_data), affine.inputs[0])
 
 
-def _next(node: Node) -> Node | None:
-    """The one node that works on this one's result."""
-    reader = node.outputs[0].only_reader
-    return reader if reader and not reader.obstacle and reader.inputs[0] is node.outputs[0] else None
+def _layer_before(tensor: Tensor) -> list[Node]:
+    """The filter that makes a tensor, with any Add of its bias; or nothing."""
+    last = tensor.producer
+    has_bias = last and _is_bias(last) and _operand(last).only_reader
+    first = _operand(last).producer if last and has_bias else last
+    return list(dict.fromkeys((first, last))) if first and last and filter_op(first) else []
 
 
 def _is_bias(node: Node) -> bool:
@@ -72,18 +118,7 @@ def _is_bias(node: Node) -> bool:
     return len(shapes) == 1 and len(shapes[0]) <= len(_operand(node).fact.shape or ()) and set(shapes[0][:-1]) <= {1}
 
 
-def _biased(form: Form, add: Node) -> Form:
-    found = read_affine(add)
-    assert found is not None
-    return found[1].on(form)
-
-
-def _movable(node: Node, graph: Graph) -> Affine | None:
-    output = node.outputs[0]
-    if output.fact.dtype not in REALS or node in graph.memo(fused_nodes) or not (found := read_affine(node)):
-        return None
-    if not found[0].is_data or found[0].fact.shape != output.fact.dims:
-        return None
-    if any(reader.op == "MatMul" and all(tensor.is_data for tensor in reader.inputs) for reader in output.readers):
-        raise Refusal("it is kept on purpose, as the scale of an attention product that runtimes fuse")
-    return found[1]
+def _biased(form: Form, adds: list[Node]) -> Form:
+    for _, affine in filter(None, map(read_affine, adds)):
+        form = affine.on(form)
+    return form

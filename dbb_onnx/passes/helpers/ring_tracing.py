@@ -51,7 +51,7 @@ class Tracer:
                 seen.add(tensor)
                 if self._is_leaf(tensor):
                     leaves.append(tensor)
-                elif node is None or node.obstacle or node.op not in (MOVERS if tensor.is_data else HELPERS):
+                elif node is None or node.op not in (MOVERS if tensor.is_data else HELPERS):
                     raise Refusal("it looks like hand-built padding, but its width could not be shown to be fixed")
                 else:
                     stack += [(tensor, True), *((operand, False) for operand in node.operands)]

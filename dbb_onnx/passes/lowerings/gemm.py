@@ -3,86 +3,77 @@
 onnxruntime does this by itself only where all sizes are fixed.
 """
 
-from onnx import TensorProto
-
-from dbb_onnx.algebra.size import Size
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.operators import POINTWISE
-from dbb_onnx.graph.shapes import RESHAPES
+from dbb_onnx.graph.axes import works_on_rows
+from dbb_onnx.graph.facts import COMMON_REALS
+from dbb_onnx.graph.operators import ELEMENTWISE, RESHAPES
+from dbb_onnx.graph.patches import Way, walk
+from dbb_onnx.graph.reshapes import constant_target
 from dbb_onnx.passes.base import Pass
-
-MOST_NODES = 32
+from dbb_onnx.passes.helpers.writer import Writer
 
 
 def as_gemm(node: Node, graph: Graph) -> Rewrite | None:
+    """With the activations and layers that follow, as in a transformer's MLP, so that they share two Reshapes."""
     data = node.inputs[0]
-    if not _bias_of(node) or len(data.fact.shape or ()) < 3 or _symbolic_sizes(data) != 1 or graph.memo(_has_qkv):
+    if not _bias_of(node) or len(data.fact.shape or ()) < 3 or not _target(data) or graph.memo(_has_qkv):
         return None
-    nodes = _on_the_same_rows(node)
-    before = [data.producer] if data.producer and _is_view(data.producer) else []
-    made = [each.outputs[0] for each in nodes]
-    ends = [tensor for tensor in made if tensor.protected or not set(nodes).issuperset(tensor.readers)]
-    after = {end: view for end in ends if (view := end.only_reader) and _is_view(view) and view.inputs[0] is end}
-    if not ends or any(_symbolic_sizes(end) != 1 for end in ends):
+    patch = walk(node.outputs[0], Way.DOWN, _can_follow, is_closed=True)
+    before = [data.producer] if _is_view(data.producer) and data.producer else []
+    after = [view for end in patch.exits if (view := end.only_reader) and _is_view(view) and view.inputs[0] is end]
+    if not patch.exits or not all(map(_target, patch.exits)):
         return None
+    build = Builder(graph, patch.exits[-1], [*before, node, *patch.nodes, *after])
+    rewrite = _Rows(build, [node, *patch.nodes]).write()
+    stays = bool(before) and not data.only_reader
+    return rewrite if len(rewrite.nodes) + stays <= len(rewrite.replaced) else None
 
-    build = Builder(graph, ends[-1], [*before, *nodes, *after.values()])
-    source = before[0].inputs[0] if before else data
-    rows = {data.name: build.node("Reshape", source.name, build.indices("shape", [-1, node.inputs[1].fact.dims[0]]))}
-    for each in nodes:
-        first, result = each.inputs[0], each.outputs[0]
-        if each.op == "MatMul" and (bias := _bias_of(each)):
-            rows[result.readers[0].outputs[0].name] = build.node(
-                "Gemm", rows[first.name], each.inputs[1].name, bias.name
-            )
-        elif result.name not in rows:
-            rows[result.name] = build.again(each, rows)
-    results = {}
-    for end in ends:
-        result = after[end].outputs[0] if end in after else end
-        shape = [-1 if isinstance(dim, Size) else dim for dim in result.fact.dims]
-        results[result] = build.node("Reshape", rows[end.name], build.indices("shape", shape))
-    return build.finish(results, channel_axis=None)
+
+class _Rows(Writer[str]):
+    def enter(self, tensor: Tensor) -> str:
+        if not tensor.is_data:
+            return tensor.name
+        source = tensor.producer.inputs[0] if tensor.producer and tensor.producer in self.build.replaced else tensor
+        width = self.nodes[0].inputs[1].fact.dims[0]
+        return self.build.node("Reshape", source.name, self.build.indices("shape", [-1, width]))
+
+    def step(self, node: Node) -> str:
+        if node.op == "MatMul" and (bias := _bias_of(node)):
+            return self.build.node("Gemm", self[node.inputs[0]], node.inputs[1].name, bias.name)
+        for product in (
+            each for each in node.inputs if each in self and each.producer and each.producer.op == "MatMul"
+        ):
+            return self[product]  # this is its bias
+        return self.build.again(node, {tensor.name: self[tensor] for tensor in node.inputs})
+
+    def hand_on(self, tensor: Tensor) -> dict[Tensor, str]:
+        view = tensor.only_reader
+        result = view.outputs[0] if view and view in self.build.replaced else tensor
+        return {result: self.build.node("Reshape", self[tensor], self.build.indices("shape", _target(result)))}
 
 
 def _bias_of(product: Node) -> Tensor | None:
     """Of a MatMul by a stored matrix, whose result goes to an Add of a vector and nowhere else."""
     weight, result = product.inputs[1].fact, product.outputs[0]
-    is_real = weight.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
+    is_real = weight.dtype in COMMON_REALS
     if not (weight.constant and is_real and len(weight.dims) == 2 and weight.elements and result.is_data):
         return None
-    operands = add.inputs if (add := result.only_reader) and add.op == "Add" and _is_plain(add) else ()
+    operands = add.inputs if (add := result.only_reader) and add.op == "Add" else ()
     return next((each for each in operands if each.fact.constant and each.fact.shape == weight.dims[1:]), None)
 
 
-def _on_the_same_rows(first: Node) -> list[Node]:
-    """With the activations and layers that follow, as in a transformer's MLP, so that they share two Reshapes."""
-    nodes, made = [first], {first.outputs[0]}
-    for node in nodes:
-        for reader in node.outputs[0].readers if len(nodes) < MOST_NODES or node.op == "MatMul" else ():
-            others = [tensor for tensor in reader.inputs if tensor.name and tensor not in made]
-            if reader.op == "MatMul":
-                fits = bool(_bias_of(reader))
-            else:
-                fits = reader.op in POINTWISE and all(t.fact.constant and len(t.fact.dims) < 2 for t in others)
-            if fits and _is_plain(reader) and reader.outputs[0] not in made:
-                nodes.append(reader)
-                made.add(reader.outputs[0])
-    return nodes
+def _can_follow(node: Node) -> bool:
+    return bool(_bias_of(node) if node.op == "MatMul" else node.op in ELEMENTWISE) and works_on_rows(node)
 
 
-def _is_plain(node: Node) -> bool:
-    return not (node.obstacle or node.in_call)
+def _is_view(node: Node | None) -> bool:
+    return bool(node and node.op in RESHAPES and _target(node.outputs[0]))
 
 
-def _is_view(node: Node) -> bool:
-    return node.op in RESHAPES and _is_plain(node) and _symbolic_sizes(node.outputs[0]) == 1
-
-
-def _symbolic_sizes(tensor: Tensor) -> int | None:
-    """A Reshape can work out one of them, unless another size is zero."""
-    shape = tensor.fact.shape
-    return None if shape is None or 0 in shape else sum(isinstance(dim, Size) for dim in shape)
+def _target(tensor: Tensor) -> list[int] | None:
+    """That gives its shape back to the rows, if it has one symbolic size."""
+    target = None if tensor.fact.shape is None else constant_target((), tensor.fact.shape)
+    return target if target and -1 in target else None
 
 
 def _has_qkv(graph: Graph) -> bool:
@@ -94,6 +85,7 @@ def _has_qkv(graph: Graph) -> bool:
 PASS = Pass(
     "gemm",
     "Write MatMul and Add as one Gemm, where that takes no more nodes",
+    "MatMuls and Adds joined",
     rewriters={"MatMul": as_gemm},
     tidies=True,
     beyond_blocks=True,

@@ -1,0 +1,26 @@
+"""What the rewrites need to know of the runtime that a model is meant for. `dbb_onnx.targets` has the instances."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from dbb_onnx.algebra.kernel_costs import Costs
+from dbb_onnx.graph.matching import NOTHING, Pattern
+
+if TYPE_CHECKING:
+    from dbb_onnx.passes.base import Pass
+
+
+class Fusions(NamedTuple):
+    """The patterns that a runtime replaces by one kernel, by what would hide them from it."""
+
+    whole: Pattern = NOTHING  # folding any of its constants into a layer
+    hearts: Sequence[str] = ()  # each pattern in `whole` has one of these operators, from which it is sought
+    scaled: Pattern = NOTHING  # moving the scale of an operand away
+    unturned: Pattern = NOTHING  # a Transpose before its last node
+
+
+class Target(NamedTuple):
+    name: str = ""
+    costs: Costs = Costs()
+    fusions: Fusions = Fusions()
+    lowerings: "Sequence[Pass]" = ()  # in order

@@ -1,0 +1,31 @@
+"""All that we know of each runtime: what its kernels cost, which patterns it fuses, and how to spell things for it."""
+
+from dbb_onnx.algebra.kernel_costs import Costs
+from dbb_onnx.graph.matching import Anything, Constant, Number, Op, Pattern, product
+from dbb_onnx.graph.target import Fusions, Target
+from dbb_onnx.passes.lowerings import gelu, gemm, hard_swish, layer_norm
+
+x, y = Pattern(), Pattern()
+_any_gelu = product(x, (Op("Erf", x * Number() | y) | Op("Tanh", y)) + 1, 1 / 2)
+_normal = x / Op("Sqrt", y) | x * Op("Div", 1, Op("Sqrt", y))
+_scaled = (_normal | Op("Cast", _normal)) * Constant()
+_any_norm = (_scaled | _normal) + Constant() | _scaled
+FUSIONS = Fusions(
+    whole=_any_gelu | hard_swish.SPELLED_OUT | _any_norm,
+    hearts=("Erf", "Tanh", "Clip", "Sqrt"),
+    scaled=Op("MatMul", x, y) | Op("MatMul", x, x),  # in attention
+    unturned=Op("MatMul", ...) + Anything() | _normal,
+)
+CPU_COSTS = Costs(lanes=8, narrowest=16, depthwise=1.8, unblocked=1.4)  # held to account by benchmarks/close_calls.py
+
+DEFAULT = "onnxruntime"
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("onnxruntime", CPU_COSTS, FUSIONS, (hard_swish.OR_HARD_SIGMOID, gemm.PASS)),
+        # It fuses a spelled-out hard swish and a HardSwish, but not a HardSigmoid and its Mul.
+        Target("openvino", CPU_COSTS, FUSIONS, (hard_swish.PASS,)),
+        # Branches merge unless the kernel would be nearly all zeros.
+        Target("portable", Costs(branch=16), FUSIONS, (hard_swish.PASS, gelu.PASS, layer_norm.PASS)),
+    )
+}
