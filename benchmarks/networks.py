@@ -1,13 +1,19 @@
 """Export each benchmark network as trained and, where there is one, as converted by hand."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import timm
 import torch
 from timm.utils import reparameterize_model
 from torch import Tensor, nn
 
+from dbb_onnx.checks.given import Feed
+from dbb_onnx.checks.timing import Stopwatch, generated
+from dbb_onnx.files.reading import open_model
+from dbb_onnx.graph import Graph
 from dbb_onnx.nn import export
 from dbb_onnx.nn.layers import RingOfBias
 from models import networks
@@ -70,3 +76,19 @@ def exported(name: str, folder: Path, batch: int = 1) -> tuple[Path, Path | None
             for path, form in forms.items():
                 export(form, torch.zeros(batch, 3, side, side), path, **options)
     return trained, hand if has_hand else None
+
+
+def found(name: str, folder: Path, batch: int = 1) -> tuple[Path, Path | None]:
+    """An ONNX file as it is, or a network's exports."""
+    return (Path(name), None) if name.endswith(".onnx") else exported(name, folder, batch)
+
+
+def data_for(model: Path) -> Feed | None:
+    """From the .npz file of the model's name, if there is one."""
+    return dict(np.load(data)) if (data := model.with_suffix(".npz")).exists() else None
+
+
+def first_runner(stopwatch: Stopwatch, model: Path) -> Callable[[], None]:
+    """The stopwatch then has the feed on which to time the model's rivals."""
+    proto, storage = open_model(model)
+    return stopwatch.runner(proto, storage, generated(Graph.of(proto, storage), data_for(model) or {}))

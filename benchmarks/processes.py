@@ -14,19 +14,15 @@ subprocess.run(["timeout", *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 """
 OPTIMIZE = [sys.executable, "-m", "dbb_onnx", "optimize"]
-
-
-def _script(module: str, call: str) -> list[str]:
-    code = f"import sys, onnx, {module}; onnx.save({module}.{call.format('onnx.load(sys.argv[1])')}, sys.argv[2])"
-    return [sys.executable, "-c", code]
-
-
 # Through their functions, which is their quickest way: onnxsim's command takes ten times as long on DBB networks.
-PEERS = {
-    "onnxsim": _script("onnxsim", "simplify({})[0]"),
-    "onnxslim": _script("onnxslim", "slim({})"),
-    "onnxoptimizer": _script("onnxoptimizer", "optimize({})"),
-}
+PEERS = {"onnxsim": "simplify({})[0]", "onnxslim": "slim({})", "onnxoptimizer": "optimize({})"}
+RIVALS = ("onnxsim", "onnxslim")  # whose outputs and times ours are held against
+
+
+def peer(name: str, python: str) -> list[str]:
+    """The command that takes an input's path and an output's."""
+    call = PEERS[name].format("onnx.load(sys.argv[1])")
+    return [python, "-c", f"import sys, onnx, {name}; onnx.save({name}.{call}, sys.argv[2])"]
 
 
 class Usage(NamedTuple):

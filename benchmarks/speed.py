@@ -1,6 +1,7 @@
 """How fast the outputs are, and the tool, beside the peers. Run `python -m benchmarks.speed --help`."""
 
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
@@ -12,13 +13,12 @@ from matplotlib.figure import Figure
 
 import dbb_onnx
 from benchmarks import networks
-from benchmarks.processes import OPTIMIZE, PEERS, usage
-from dbb_onnx.checks.timing import Target, race
+from benchmarks.processes import OPTIMIZE, PEERS, RIVALS, peer, usage
+from dbb_onnx.checks.timing import Stopwatch, race
 from dbb_onnx.files.reading import open_model
 from dbb_onnx.runtime import RunError
 
 VERIFIED, UNVERIFIED = "verified", "unverified"
-RIVALS = ("onnxsim", "onnxslim")  # whose outputs and times ours are held against
 REPEATED_UNDER = 3.0  # seconds; quicker tools count with the best of two runs
 
 
@@ -38,9 +38,11 @@ class Row(NamedTuple):
 HEADINGS = ("Input, ms", "Default", "Tuned", "Tuned over hand", "Tool", "Tool, unverified", "Over onnxoptimizer")
 
 
-def tool_seconds(model: Path, outputs: dict[str, Path], timeout: float) -> dict[str, float]:
+def tool_seconds(model: Path, outputs: dict[str, Path], timeout: float, peers: str) -> dict[str, float]:
     """Of each whole process. A tool that fails or takes too long is left out."""
-    commands = {VERIFIED: OPTIMIZE, UNVERIFIED: [*OPTIMIZE, "--no-verify"], **PEERS}
+    commands = {VERIFIED: OPTIMIZE, UNVERIFIED: [*OPTIMIZE, "--no-verify"]} | {
+        name: peer(name, peers) for name in PEERS
+    }
     seconds: dict[str, float] = {}
     for turn in range(2):
         for tool, command in commands.items():
@@ -50,18 +52,25 @@ def tool_seconds(model: Path, outputs: dict[str, Path], timeout: float) -> dict[
     return seconds
 
 
-def measure(model: Path, hand: Path | None, folder: Path, target: Target, budget: float, timeout: float) -> Row:
+def measure(
+    model: Path, hand: Path | None, folder: Path, stopwatch: Stopwatch, budget: float, timeout: float, peers: str
+) -> Row:
     outputs = {tool: folder / f"{model.stem}.{tool}.onnx" for tool in (VERIFIED, UNVERIFIED, *PEERS, "tuned")}
-    seconds = tool_seconds(model, outputs, timeout)
-    given = dict(np.load(data)) if (data := model.with_suffix(".npz")).exists() else None
-    options = {"providers": [target.provider], "threads": target.threads, "tune_seconds": budget, "inputs": given}
+    seconds = tool_seconds(model, outputs, timeout, peers)
+    given = networks.data_for(model)
+    options = {
+        "providers": [stopwatch.provider],
+        "threads": stopwatch.deployment.threads,
+        "tune_seconds": budget,
+        "inputs": given,
+    }
     tuning = dbb_onnx.optimize(model, outputs["tuned"], tune=True, **options).report.tuning
 
-    runners = {"input": target.runner(*open_model(model), [given] if given else None)}
-    feed, files = target.feed, {tool: outputs[tool] for tool in (VERIFIED, "tuned", *seconds.keys() & RIVALS)}
+    runners = {"input": networks.first_runner(stopwatch, model)}
+    feed, files = stopwatch.feed, {tool: outputs[tool] for tool in (VERIFIED, "tuned", *seconds.keys() & RIVALS)}
     for label, path in (files | ({"hand": hand} if hand else {})).items():
         try:
-            runners[label] = target.runner(*open_model(path), [feed])
+            runners[label] = stopwatch.runner(*open_model(path), [feed])
         except RunError:
             if label not in RIVALS:
                 raise
@@ -124,8 +133,18 @@ def chart(rows: dict[str, Row]) -> Figure:
 @click.option("--batch", type=click.IntRange(1), default=1, help="Of the networks that are exported.")
 @click.option("--tune-seconds", type=float, default=10.0)
 @click.option("--timeout", type=float, default=60.0, help="Seconds that a tool may take.")
+@click.option(
+    "--peers", default=sys.executable, help="The Python of an environment that has the peers, and no PyTorch."
+)
 def main(
-    models: tuple[str, ...], folder: Path, provider: str, threads: int, batch: int, tune_seconds: float, timeout: float
+    models: tuple[str, ...],
+    folder: Path,
+    provider: str,
+    threads: int,
+    batch: int,
+    tune_seconds: float,
+    timeout: float,
+    peers: str,
 ) -> None:
     """Write speed.md, speed.json and speed.svg to the folder.
 
@@ -136,10 +155,10 @@ def main(
     folder.mkdir(parents=True, exist_ok=True)
     rows = {}
     for name in models or networks.WITH_BLOCKS:
-        model, hand = (Path(name), None) if name.endswith(".onnx") else networks.exported(name, folder, batch)
+        model, hand = networks.found(name, folder, batch)
         label = Path(name).name.removesuffix(".onnx")
-        with Target(provider, threads, {}) as target:
-            rows[label] = measure(model, hand, folder, target, tune_seconds, timeout)
+        with Stopwatch(provider, threads=threads) as stopwatch:
+            rows[label] = measure(model, hand, folder, stopwatch, tune_seconds, timeout, peers)
         click.echo(table(rows).splitlines()[-3])
         (folder / "speed.md").write_text(table(rows))
         (folder / "speed.json").write_text(json.dumps(rows))

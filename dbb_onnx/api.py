@@ -10,20 +10,19 @@ from onnx import ModelProto
 
 from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import Inputs, fixed_in_second, named, read_inputs
-from dbb_onnx.checks.runner import Subject
-from dbb_onnx.checks.settings import SECONDS, Settings
-from dbb_onnx.checks.timing import Target, latencies, race
+from dbb_onnx.checks.harness import Subject
+from dbb_onnx.checks.settings import SECONDS, Libraries, Settings, checked_libraries
+from dbb_onnx.checks.timing import Stopwatch, generated, latencies, race
 from dbb_onnx.checks.whole import check_size, compare_models
 from dbb_onnx.convert.plan import Conversions
 from dbb_onnx.convert.shapes import FixedShapes
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
 from dbb_onnx.explain.recorder import Recorder
-from dbb_onnx.files import paths
 from dbb_onnx.files.reading import ModelOrPath, open_model
 from dbb_onnx.files.writing import check_output
 from dbb_onnx.graph import Graph
-from dbb_onnx.graph.context import Context, InputShapes
+from dbb_onnx.graph.context import InputShapes
 from dbb_onnx.passes.custom import UserRewrite, as_pass
 from dbb_onnx.pipeline import select
 from dbb_onnx.pipeline.job import Job, Result, Rewriting
@@ -91,7 +90,7 @@ def optimize(
     strict: bool = False,
     inputs: Inputs | None = None,
     providers: Sequence[str] = (),
-    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    custom_ops: Libraries = (),
     rtol: float | None = None,
     atol: float | None = None,
     verify_seconds: float = SECONDS,
@@ -115,10 +114,10 @@ def optimize(
     """
     conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset, dtype, strip)
     rewriting = _rewriting(target, preset, only, skip, extra, keep, rewrites, input_shapes, conversions)
-    tuning = TuneOptions.checked(tune, _several(providers), threads, tune_seconds)
+    tuning = TuneOptions.checked(tune, _several(providers), threads, tune_seconds, _several(custom_ops))
     if tune and target != DEFAULT:
         raise InputError(f"Tuning times alternatives on onnxruntime, so it is not for the target '{target}'.")
-    if not verify and (strict or (providers and not tune) or custom_ops or rtol is not None or atol is not None):
+    if not verify and (strict or ((providers or custom_ops) and not tune) or rtol is not None or atol is not None):
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
     settings = _settings(providers, custom_ops, rtol, atol, verify_seconds, strict) if verify else None
 
@@ -175,7 +174,7 @@ def verify(
     input_shapes: InputShapes | None = None,
     inputs: Inputs | None = None,
     providers: Sequence[str] = (),
-    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    custom_ops: Libraries = (),
     rtol: float | None = None,
     atol: float | None = None,
     verify_seconds: float = SECONDS,
@@ -192,8 +191,8 @@ def verify(
         unchecked = {value.name: refusal.reason for value in first_model.graph.output}
         return Verification([Comparison(provider, not_compared=unchecked) for provider in settings.providers])
     with first_storage.unchanged(), second_storage.unchanged():
-        graph = Graph(first_model.graph, Context(first_model, first_storage, input_shapes=shapes))
-        other = Graph(second_model.graph, Context(second_model, second_storage))
+        graph = Graph.of(first_model, first_storage, shapes)
+        other = Graph.of(second_model, second_storage)
         subjects = (
             Subject(first_model, first_storage, count(graph)),
             Subject(second_model, second_storage, count(other)),
@@ -207,14 +206,17 @@ def bench(
     threads: int = 0,
     input_shapes: InputShapes | None = None,
     seconds: float = 3.0,
+    custom_ops: Libraries = (),
 ) -> list[Latency]:
     """Time models side by side, with onnxruntime's default optimizations. `threads=0` is its default too."""
     names = [f"model {index}" if isinstance(model, ModelProto) else str(model) for index, model in enumerate(models, 1)]
     runners = []
-    with Target(provider, threads, input_shapes or {}) as target:
+    with Stopwatch(provider, checked_libraries(_several(custom_ops)), threads) as stopwatch:
         for name, model in zip(names, models, strict=True):
             try:
-                runners.append(target.runner(*open_model(model, in_place=False)))
+                proto, storage = open_model(model, in_place=False)
+                graph = Graph.of(proto, storage, named(input_shapes or {}, proto))
+                runners.append(stopwatch.runner(proto, storage, generated(graph, {})))
             except (RunError, Refusal) as error:
                 raise InputError(f"'{name}' does not run: {error}; --input-shape may help.") from error
     log.info("Timing")
@@ -251,14 +253,13 @@ def _conversions(
 
 def _settings(
     providers: Sequence[str],
-    custom_ops: Sequence[str | os.PathLike[str]],
+    custom_ops: Libraries,
     rtol: float | None,
     atol: float | None,
     seconds: float,
     strict: bool = False,
 ) -> Settings:
-    libraries = [str(paths.absolute(library)) for library in _several(custom_ops)]
-    return Settings.checked(_several(providers), libraries, rtol, atol, strict, seconds)
+    return Settings.checked(_several(providers), _several(custom_ops), rtol, atol, strict, seconds)
 
 
 def _several(values: Collection[T]) -> list[T]:

@@ -70,6 +70,9 @@ _input_shape_option = click.option(
     callback=_shapes,
     help="A size to work at; symbolic sizes stay symbolic. Repeatable.",
 )
+_custom_ops_option = click.option(
+    "--custom-ops", metavar="LIB", type=click.Path(), multiple=True, help="An operator library to load. Repeatable."
+)
 _threads_option = click.option(
     "--threads", type=click.IntRange(0, 1024), default=0, help="Threads to time with. Default: onnxruntime's."
 )
@@ -134,13 +137,7 @@ _verification_options = _together(
         multiple=True,
         help="Where to compare. Repeatable. Default: CPU, and CUDA if it works.",
     ),
-    click.option(
-        "--custom-ops",
-        metavar="LIB",
-        type=click.Path(),
-        multiple=True,
-        help="An operator library to load. Repeatable.",
-    ),
+    _custom_ops_option,
     click.option("--rtol", type=float, help="Error allowed, as a share of a tensor's range. Default: by element type."),
     click.option("--atol", type=float, help="Absolute error allowed on top of that. Default: 0."),
     click.option("--verify-seconds", type=float, default=40.0, help="The time limit for each check. Default: 40."),
@@ -231,6 +228,7 @@ def verify(first: str, second: str, quiet: bool, **options: Any) -> None:
 @click.option("--provider", metavar="[cpu|cuda]", default="cpu", show_default=True)
 @_threads_option
 @_input_shape_option
+@_custom_ops_option
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=3.0, show_default=True, help="How long to time for.")
 @click.option(
     "--json", "json_file", metavar="[FILE.json]", is_flag=False, flag_value="-", help="Print JSON, or write it."

@@ -11,7 +11,7 @@ from math import isclose
 from pathlib import Path
 from threading import TIMEOUT_MAX, Timer
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper
@@ -109,32 +109,36 @@ class _Alarm:
         self._timer.cancel()
 
 
+class Deployment(NamedTuple):
+    """A session with onnxruntime's defaults, for timing. Planning memory makes its second run as slow as its first."""
+
+    threads: int = 0
+    plans_memory: bool = True
+
+
 class Session:
     """Runs a model as it is written, or a comparison would be of onnxruntime's rewrites and not of ours.
 
-    With `as_deployed` it has onnxruntime's defaults instead, for timing. `tf32` is one of those, on CUDA. Planning
-    memory is another, which makes a session's second run as slow as its first.
+    A `deployment` has onnxruntime's defaults instead. `tf32` is one of those, on CUDA.
     """
 
     def __init__(
         self,
         model: ModelProto,
         provider: str = "cpu",
-        *,
         data_folder: Path | None = None,
         custom_ops: Sequence[str] = (),
-        threads: int = 0,
-        as_deployed: bool = False,
-        plans_memory: bool = True,
+        deployment: Deployment | None = None,
         tf32: bool = False,
+        threads: int = 0,
     ) -> None:
         ort = onnxruntime()
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = deployment.threads if deployment else threads
         options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next session
-        options.enable_mem_pattern = as_deployed and plans_memory
-        if not as_deployed:
+        options.enable_mem_pattern = bool(deployment and deployment.plans_memory)
+        if not deployment:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.enable_cpu_mem_arena = False
             options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy mapped weights
@@ -146,7 +150,7 @@ class Session:
         if provider == "cuda":
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             # At each new size, cuDNN takes ten seconds to prepare its best kernels for a MobileOne. Plain ones will do.
-            settings = {} if as_deployed or tf32 else {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT"}
+            settings = {} if deployment or tf32 else {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT"}
         with _as_run_error(), _quiet(provider):
             for library in custom_ops:
                 options.register_custom_ops_library(library)
@@ -182,7 +186,8 @@ class Session:
 
     def repeater(self, feeds: Mapping[str, Array]) -> Callable[[], None]:
         """A function that runs the model and waits for it. Inputs and outputs stay on the provider's device."""
-        binding, value = self._session.io_binding(), onnxruntime().OrtValue.ortvalue_from_numpy
+        session, value = self._session, onnxruntime().OrtValue.ortvalue_from_numpy
+        binding = session.io_binding()
         with _as_run_error():
             values = {name: value(np.asarray(array, order="C"), self._provider, 0) for name, array in feeds.items()}
             for name in values:
@@ -192,7 +197,7 @@ class Session:
         def run(keep_alive: object = values) -> None:
             for name in outputs:  # afresh, as a bound result would fix its shape
                 binding.bind_output(name, self._provider)
-            self._session.run_with_iobinding(binding)
+            session.run_with_iobinding(binding)
             binding.synchronize_outputs()
 
         return run

@@ -15,6 +15,7 @@ from dbb_onnx.cli import main
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import Context
+from dbb_onnx.targets import DEFAULT, TARGETS
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "models" / "sample_dbb.onnx"
@@ -46,7 +47,7 @@ def parse(text, opset=17, ir=8):
 
 
 def view(model):
-    return Graph(model.graph, Context(model, Storage()))
+    return Graph(model.graph, Context(model, Storage(), target=TARGETS[DEFAULT]))
 
 
 def unannotated(model):

@@ -26,7 +26,9 @@ def test_every_page_is_a_pass():
 @pytest.mark.parametrize("name", NAMES)
 def test_page(name):
     page = (ROOT / "passes" / f"{name}.md").read_text()
-    before, after = map(parse, re.findall(r"```onnx\n(.*?)```", page, re.DOTALL))
+    before, after = (
+        parse(text, 20 if name == "gelu" else 17) for text in re.findall(r"```onnx\n(.*?)```", page, re.DOTALL)
+    )
     assert_same(before, after)
 
     result = optimized(before, extra=[name])

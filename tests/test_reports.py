@@ -17,7 +17,8 @@ from selenium import webdriver
 from dbb_onnx import inspect, optimize
 from dbb_onnx.nn import export
 from dbb_onnx.report import wording
-from dbb_onnx.report.record import Counts, Report
+from dbb_onnx.report.record import Counts
+from dbb_onnx.report.report import Report
 from dbb_onnx.report.terminal import print_summary
 from models import networks
 

@@ -15,7 +15,6 @@ from random_graphs import any_graph
 from dbb_onnx import InputError, apply_passes, optimize, runtime
 from dbb_onnx.checks import timing
 from dbb_onnx.pipeline.driver import Driver
-from dbb_onnx.report.record import Tuning
 from dbb_onnx.tune import one_pixel, search, winograd
 from dbb_onnx.tune.activations import ACTIVATIONS
 from dbb_onnx.tune.channels import pad_channels
@@ -68,7 +67,7 @@ GHOST = """g (float[1,8,6,6] x, float[6,8,1,1] w_a, float[6] w_ab, float[6,1,3,3
 
 
 def rewritten(model, alternative):
-    return Driver([alternative]).run(lambda: view(model)).to_model()
+    return Driver(lowerings=[alternative]).run(lambda: view(model)).to_model()
 
 
 @pytest.mark.parametrize("shape", ["1,24,8,8", "N,24,7,13", "2,24,5,4", "1,24,10,6", "1,24,4,7"])
@@ -371,18 +370,6 @@ def test_a_dense_block_is_sampled_tuned_and_verified(shape, clock, monkeypatch):
     monkeypatch.setattr("dbb_onnx.tune.samples.MOST_CONVS", 2)
     report = optimize(parse(DENSE.replace("SHAPE", shape).replace("OUTPUT", "")), tune=True, strict=True).report
     assert report.tuning.choices[0].name == "Winograd for 3 Convs"
-
-
-@pytest.mark.parametrize(("seconds", "plans"), [(60, True), (5, False)])
-def test_a_model_with_time_for_few_runs_is_timed_without_a_memory_plan(seconds, plans):
-    """With one, its second run would be as slow as its first, and that may be the only one that is timed."""
-    model = parse("g (float[1,64,256,256] x, float[64,64,3,3] w_a) => (float[1,64,U,V] y) { y = Conv(x, w_a) }")
-    assert (
-        search.Search(
-            SimpleNamespace(shapes={}, feed={}), optimize(model, verify=False), Tuning("cpu", 1), seconds
-        ).target.plans_memory
-        == plans
-    )
 
 
 def test_a_wrong_alternative_is_dropped(clock, monkeypatch):

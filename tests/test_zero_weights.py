@@ -76,9 +76,10 @@ def test_each_kind_of_layer(inputs, first, last, axis):
     assert all(6 in weight.shape for weight in weights(result).values())
 
 
-@pytest.mark.parametrize("last", ["Gemm(t, w_last, w_last)", "Gemm(t, w_last)"])
-def test_a_weight_that_is_also_a_bias_stays_whole(last):
-    first = "Gemm(x, w_a, w_a)" if last.count("w_last") == 1 else "Gemm(x, w_a)"
+@pytest.mark.parametrize(
+    ("first", "last"), [("Gemm(x, w_a)", "Gemm(t, w_last, w_last)"), ("Gemm<transB=1>(x, w_a, w_a)", "Gemm(t, w_last)")]
+)
+def test_a_weight_that_is_also_a_bias_along_another_axis_stays_whole(first, last):
     text = "g (float[5,5] x, float[5,5] w_a, float[5,5] w_last) => (float[5,5] y)"
     result = optimized(masked(parse(f"{text} {{ a = {first} t = Tanh(a) y = {last} }}"), [0, 1]))
     assert {weight.shape for weight in weights(result).values()} == {(5, 5)}

@@ -28,10 +28,11 @@ class Move(Enum):
     THROUGH_CONCAT = auto()
     DROP_CHANNELS = auto()
     BORDER_TERM = auto()
+    ASSUME_FINITE = auto()  # which no pass allows by itself
 
 
 # These count only where they stand alone. Once two terms join, they were steps towards merging a block.
-LONE_MOVES = (Move.FOLD_FORWARD, Move.THROUGH_CONCAT, Move.DROP_CHANNELS)
+LONE_MOVES = (Move.FOLD_FORWARD, Move.THROUGH_CONCAT, Move.DROP_CHANNELS, Move.ASSUME_FINITE)
 
 
 class BorderRefusal(Refusal):

@@ -15,7 +15,6 @@ from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import Size
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import Graph
-from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.facts import REALS
 from dbb_onnx.graph.operators import COMPARISONS, RESHAPES
 
@@ -105,7 +104,7 @@ def fitting(values: Mapping[Cut, object], second: ModelProto, storage: Storage) 
     """The first model's values that the second can take. A node that was moved past a Transpose reads another shape."""
     arrays = {cut: value for cut, value in values.items() if isinstance(value, np.ndarray)}
     if renamed := [cut for cut in arrays if cut.first != cut.second]:
-        tensors = Graph(second.graph, Context(second, storage)).tensors
+        tensors = Graph.of(second, storage).tensors
         for cut in renamed:
             shape, dims = arrays[cut].shape, tensors[cut.second].fact.shape
             pairs = zip_longest(shape, shape if dims is None else dims)

@@ -10,7 +10,7 @@ from dbb_onnx.algebra.size import guess
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import Graph
-from dbb_onnx.graph.context import Context, InputShapes
+from dbb_onnx.graph.context import InputShapes
 from dbb_onnx.graph.windows import read_window
 
 # The CPU provider has a Conv for neither.
@@ -50,7 +50,7 @@ def with_explicit_pads(model: ModelProto, storage: Storage, shapes: InputShapes)
     """Valid at these input shapes only."""
     copy = ModelProto()
     copy.CopyFrom(model)
-    pending = [Graph(copy.graph, Context(copy, storage, input_shapes=shapes))]
+    pending = [Graph.of(copy, storage, shapes)]
     for graph in pending:
         for node in graph.nodes:
             pending += graph.bodies(node)

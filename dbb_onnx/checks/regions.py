@@ -17,6 +17,7 @@ from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.algebra.size import Dim, Size, guess, volume
 from dbb_onnx.checks import portable
 from dbb_onnx.checks.compare import Verdict, compare, worst
+from dbb_onnx.checks.harness import Harness, Runner
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
@@ -233,11 +234,12 @@ class RegionCheck:
         for node in whole.nodes:
             node.name = next(filter(None, node.output))
         inputs = {name: Fact(Fact.of(array).dtype, array.shape) for name, array in feeds.items()}
-        model = portable.as_float32(whole._replace(inputs=inputs).model(self._opsets), Storage(), WIDENED)
-        if any(map(portable.has_same_with_dilation, whole.nodes)):
-            model = portable.with_explicit_pads(model, Storage(), {})
-        session = runtime.Session(model, provider, custom_ops=self.settings.custom_ops)
-        return session.run(feeds, self.settings.seconds / 4), dict(session.left_on_cpu())
+        with Harness(provider, self.settings.custom_ops, WIDENED) as harness:
+            with Runner(harness, whole._replace(inputs=inputs).model(self._opsets), Storage()) as runner:
+                (outcome,) = runner([feeds], self.settings.seconds / 4)
+            if isinstance(outcome, runtime.RunError):
+                raise outcome
+            return outcome, runner.on_cpu
 
     def _judge(self, region: _Region, values: dict[str, Any], on_cpu: dict[str, str], index: int) -> Verdict:
         before, after = (

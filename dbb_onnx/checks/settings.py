@@ -2,13 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from math import isfinite
+from os import PathLike
 from typing import NamedTuple
 
 from onnx import TensorProto
 
 from dbb_onnx import runtime
 from dbb_onnx.errors import InputError
+from dbb_onnx.files import paths
 
+Libraries = Sequence[str | PathLike[str]]  # of custom operators
 SECONDS = 40.0
 # The error allowed, as a share of a tensor's range, by the coarsest type that computes it.
 _RTOL: dict[int, float] = {
@@ -29,6 +32,14 @@ def checked_provider(name: str) -> str:
     return provider
 
 
+def checked_libraries(custom_ops: Libraries) -> list[str]:
+    libraries = [str(paths.absolute(library)) for library in custom_ops]
+    for library in libraries:
+        if problem := runtime.library_problem(library):
+            raise InputError(f"The operator library '{library}' does not load: {problem}.")
+    return libraries
+
+
 class Tolerance(NamedTuple):
     rtol: float
     atol: float
@@ -45,7 +56,7 @@ class Settings(NamedTuple):
     @staticmethod
     def checked(
         providers: Sequence[str],
-        custom_ops: Sequence[str],
+        custom_ops: Libraries,
         rtol: float | None,
         atol: float | None,
         strict: bool,
@@ -57,11 +68,9 @@ class Settings(NamedTuple):
         if not seconds > 0:
             raise InputError("The time limit for verification must be above zero.")
         providers = list(map(checked_provider, providers))
-        for library in custom_ops:
-            if problem := runtime.library_problem(library):
-                raise InputError(f"The operator library '{library}' does not load: {problem}.")
+        libraries = checked_libraries(custom_ops)
         chosen = providers or (["cpu"] if runtime.cuda_problem() else ["cpu", "cuda"])
-        return Settings(list(dict.fromkeys(chosen)), custom_ops, rtol, atol, strict, seconds)
+        return Settings(list(dict.fromkeys(chosen)), libraries, rtol, atol, strict, seconds)
 
     def tolerance(self, types: Collection[int]) -> Tolerance:
         default = max((_RTOL[dtype] for dtype in types if dtype in _RTOL), default=_RTOL[TensorProto.FLOAT])

@@ -9,7 +9,6 @@ from onnx import ModelProto, TensorProto
 
 from dbb_onnx.files.storage import Storage, byte_size, is_external
 from dbb_onnx.graph import Graph, Node
-from dbb_onnx.graph.context import Context
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import READABLE
 
@@ -21,7 +20,7 @@ def stages(model: ModelProto, storage: Storage) -> list[ModelProto]:
     """Each reads inputs of the model and outputs of earlier stages. Together they give all the model's outputs."""
     if sum(byte_size(tensor) for tensor in model.graph.initializer if is_external(tensor)) <= 2 * STAGE_BYTES:
         return [model]  # stages are loaded anew for each run, which a model of two is not worth
-    graph = Graph(model.graph, Context(model, storage))
+    graph = Graph.of(model, storage)
     given = [graph.tensors[value.name] for value in model.graph.input]
     if model.graph.sparse_initializer or any(tensor.is_overridable or not tensor.fact.dtype for tensor in given):
         return [model]  # a stage takes only plain tensors

@@ -9,68 +9,45 @@ from onnx import ModelProto
 from dbb_onnx import runtime
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.checks.feeds import Feeds, Trial
-from dbb_onnx.checks.given import Feed, named
+from dbb_onnx.checks.given import Feed
+from dbb_onnx.checks.harness import Harness, Runner
 from dbb_onnx.checks.settings import SECONDS, checked_provider
-from dbb_onnx.files.loading import Loader
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import Graph
-from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.report.record import Latency
 
 FEWEST_TURNS, MOST_TURNS = 7, 2000
 NOISE = 0.06  # of a single turn
 
 
-class Target(Loader):
-    """Where, and on what inputs, a model is to run."""
+class Stopwatch(Harness):
+    """Runs models as they would be deployed."""
 
     def __init__(
-        self,
-        provider: str,
-        threads: int,
-        input_shapes: InputShapes,
-        given: Feed | None = None,
-        plans_memory: bool = True,
+        self, provider: str, custom_ops: Sequence[str] = (), threads: int = 0, plans_memory: bool = True
     ) -> None:
-        super().__init__()
-        self.provider, self.threads = checked_provider(provider), threads
-        self.input_shapes, self.given, self.plans_memory = input_shapes, given or {}, plans_memory
+        super().__init__(checked_provider(provider), custom_ops, deployment=runtime.Deployment(threads, plans_memory))
         self.feed: Feed = {}  # of the latest runner
         self.first_run_seconds = 0.0  # likewise
 
-    def runner(self, model: ModelProto, storage: Storage, feeds: Iterable[Feed] | None = None) -> Callable[[], None]:
-        """On the first of the `feeds` that the model runs on. By default they are generated."""
-        with self.loadable(model, storage) as (ready, folder):
-            session = runtime.Session(
-                ready,
-                self.provider,
-                data_folder=folder,
-                threads=self.threads,
-                as_deployed=True,
-                plans_memory=self.plans_memory,
-            )
-            if feeds is None:
-                context = Context(model, storage, input_shapes=named(self.input_shapes, model))
-                feeds = generated(Feeds(Graph(model.graph, context), self.given))
-            self._find_feed(session, feeds)
-            return session.repeater(self.feed)
-
-    def _find_feed(self, session: runtime.Session, feeds: Iterable[Feed]) -> None:
+    def runner(self, model: ModelProto, storage: Storage, feeds: Iterable[Feed]) -> Callable[[], None]:
+        """On the first of the feeds that the model runs on."""
         errors = []
-        for feed in feeds:
-            try:
-                start = perf_counter()
-                session.run(feed, SECONDS)
-                self.feed, self.first_run_seconds = feed, perf_counter() - start
-                return
-            except runtime.RunError as error:
-                errors.append(error)
-                if isinstance(error, runtime.TimeLimit):
+        with Runner(self, model, storage) as runner:
+            for feed in feeds:
+                (outcome,) = runner([feed], SECONDS)
+                if isinstance(outcome, dict) and runner.kept:
+                    self.feed, self.first_run_seconds = feed, runner.last_seconds
+                    return runner.kept.repeater(feed)
+                errors += [outcome] if isinstance(outcome, runtime.RunError) else []
+                if isinstance(outcome, runtime.TimeLimit):
                     break
         raise errors[0]
 
 
-def generated(feeds: Feeds) -> Iterable[Feed]:
+def generated(graph: Graph, given: Feed) -> Iterable[Feed]:
+    """Inputs at the likeliest sizes first."""
+    feeds = Feeds(graph, given)
     return (feeds.make(Trial(sizes)) for sizes in feeds.sizes.search())
 
 

@@ -11,9 +11,10 @@ from dbb_onnx import runtime
 from dbb_onnx.checks.compare import arrays_in
 from dbb_onnx.checks.feeds import Feeds, Range, Trial
 from dbb_onnx.checks.given import Feed
+from dbb_onnx.checks.harness import Runner, Values
 from dbb_onnx.checks.input_sizes import Sizes, once
-from dbb_onnx.checks.runner import Runner, Values
 from dbb_onnx.errors import Refusal
+from dbb_onnx.report.record import Counts
 
 MOST_RETRIES = 24  # sizes tried for each variation
 MOST_DRAWS, SPARE_WORK = 48, 300_000_000  # multiply-adds
@@ -29,9 +30,9 @@ class Sample(NamedTuple):
 
 
 class Trials:
-    def __init__(self, feeds: Feeds, original: Runner, values_matter: bool = True) -> None:
+    def __init__(self, feeds: Feeds, original: Runner, counts: Counts, values_matter: bool = True) -> None:
         """Unless `values_matter`, there is one trial for each size and setting, if it gives numbers to compare."""
-        self.feeds, self.original, self.bench = feeds, original, original.bench
+        self.feeds, self.original, self.harness = feeds, original, original.harness
         self.samples = [usual := self._usual()]
         self.seconds = original.last_seconds
         self._usual_peak = peak = _peak(usual.expected)
@@ -45,7 +46,7 @@ class Trials:
                     self.samples[0], self._base = usual._replace(is_blown_up=True), self.samples[-1].trial
             self._vary()
             if self._values_matter:
-                self._repeat()
+                self._repeat(counts)
 
     def _usual(self) -> Sample:
         """Past the time limit, smaller inputs are tried."""
@@ -57,14 +58,14 @@ class Trials:
             while True:
                 smaller = sizes.smaller(trial.sizes)
                 feed = self.feeds.make(trial)
-                (outcome,) = self.original([feed], self.bench.seconds_left / (2 if smaller == trial.sizes else 4))
+                (outcome,) = self.original([feed], self.harness.seconds_left / (2 if smaller == trial.sizes else 4))
                 if isinstance(outcome, dict):
                     return Sample(trial, feed, outcome)
                 if not isinstance(outcome, runtime.TimeLimit):
                     break
                 if smaller == trial.sizes:
                     raise Refusal(f"{outcome}; smaller --inputs or more --verify-seconds may help")
-                self.bench.note("smaller inputs were used, to keep to the time limit")
+                self.harness.note("smaller inputs were used, to keep to the time limit")
                 trial = trial._replace(sizes=smaller)
             problem = problem or outcome
         raise Refusal(f"the original does not run: {problem}; --input-shape, --inputs or --custom-ops may help")
@@ -84,9 +85,8 @@ class Trials:
                 for each in islice(once([usual.sizes, *sizes.search()]), MOST_RETRIES)
             )
 
-    def _repeat(self) -> None:
+    def _repeat(self, counts: Counts) -> None:
         """A small model has few outputs, and which of its units are awake changes from draw to draw."""
-        counts = self.original.counts
         work = 1 + counts.multiply_adds + counts.parameters * 8 + counts.nodes * (20_000 + counts.largest_tensor)
         trials = [sample.trial for sample in self.samples]
         for draw in range(1, min(MOST_DRAWS, SPARE_WORK // work) + 1):
@@ -102,13 +102,13 @@ class Trials:
         if not values_work and self._try(trial._replace(sizes=sizes, values=self._base.values) for sizes in wanted):
             return self.samples[-1].trial.sizes
         if wanted and self._has_time():
-            self.bench.note(f"the original did not run at {what}")
+            self.harness.note(f"the original did not run at {what}")
         return trial.sizes
 
     def _has_time(self) -> bool:
-        if self.bench.seconds_left > (len(self.samples) + 1 + RESERVE) * self.seconds:
+        if self.harness.seconds_left > (len(self.samples) + 1 + RESERVE) * self.seconds:
             return True
-        self.bench.note("the time limit left no room for other ranges and sizes")
+        self.harness.note("the time limit left no room for other ranges and sizes")
         return False
 
     def _try(self, trials: Iterable[Trial]) -> bool:
@@ -120,7 +120,7 @@ class Trials:
                 feed = self.feeds.make(trial)
             except Refusal:
                 continue
-            (outcome,) = self.original([feed], min(self.bench.seconds_left / 4, 1 + 8 * self.seconds))
+            (outcome,) = self.original([feed], min(self.harness.seconds_left / 4, 1 + 8 * self.seconds))
             if isinstance(outcome, dict) and _peak(outcome) <= BLOW_UP * max(self._usual_peak, 1):
                 self.samples.append(Sample(trial, feed, outcome))
                 return True

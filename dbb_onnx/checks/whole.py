@@ -14,12 +14,11 @@ from dbb_onnx.checks.compare import Verdict, arrays_in, compare, worst
 from dbb_onnx.checks.cuts import ARRIVING, Cut
 from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import Feed, required_inputs
-from dbb_onnx.checks.runner import Bench, Outcome, Runner, Subject, Values
+from dbb_onnx.checks.harness import Harness, Outcome, Runner, Subject, Values
 from dbb_onnx.checks.settings import Settings, Tolerance
 from dbb_onnx.checks.trials import Sample, Trials
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files import protos
-from dbb_onnx.files.loading import Loader
 from dbb_onnx.graph.functions import expanded_size
 from dbb_onnx.report.record import Comparison, Mismatch
 
@@ -41,8 +40,9 @@ def compare_models(
             check_size(first.model, second.model)
             if max(first.counts.largest_tensor, second.counts.largest_tensor) > limits.VERIFIED_ELEMENTS:
                 raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
-            with Loader() as loader:
-                _Comparer(first, second, settings, comparison, loader).compare(feeds, handed or ())
+            comparer = _Comparer(first, second, settings, comparison)
+            with comparer.harness:
+                comparer.compare(feeds, handed or ())
         except (Refusal, MemoryError) as error:
             reason = str(error) or "there is not enough memory"
             comparison.not_compared = {value.name: reason for value in second.model.graph.output}
@@ -67,10 +67,8 @@ def _interface_mismatches(first: ModelProto, second: ModelProto, provider: str) 
 class _Comparer:
     """One comparison on one provider. Only one of the models is loaded at a time."""
 
-    def __init__(
-        self, first: Subject, second: Subject, settings: Settings, comparison: Comparison, loader: Loader
-    ) -> None:
-        self.first, self.second, self.comparison = first, second, comparison
+    def __init__(self, first: Subject, second: Subject, settings: Settings, comparison: Comparison) -> None:
+        self.first, self.second, self.settings, self.comparison = first, second, settings, comparison
         self._amplifies = False  # as some sample has shown, so the others start with the cuts that it needed
         types = first.counts.types | second.counts.types
         widened = types & portable.UNSUPPORTED_TYPES.keys()
@@ -79,15 +77,16 @@ class _Comparer:
         self.tolerance = settings.tolerance(types | ({TensorProto.FLOAT} if widened else set()))
         comparison.notes += [f"{portable.UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(widened)]
         shared = _written_names(first.model) & _written_names(second.model) if first.counts.random else set()
-        self.bench = Bench(comparison.provider, settings, widened, shared, settings.seconds, comparison.notes, loader)
+        self.harness = Harness(comparison.provider, settings.custom_ops, widened, shared, settings.seconds)
+        self.harness.notes = comparison.notes
 
     def compare(self, feeds: Feeds, handed: Sequence[str]) -> None:
         self.comparison.notes += feeds.notes
         feeds.aim_at_differences(self.second.model, self.second.storage, self.first.storage)
         values_matter = not _has_same_arithmetic(self.first, self.second)
-        with Runner(self.first, self.bench) as original:
+        with Runner(self.harness, self.first.model, self.first.storage) as original:
             try:
-                samples = Trials(feeds, original, values_matter).samples
+                samples = Trials(feeds, original, self.first.counts, values_matter).samples
             except runtime.RunError as error:
                 raise Refusal(f"the original does not load: {error}; --custom-ops may help") from error
         for sample in samples:
@@ -114,9 +113,9 @@ class _Comparer:
             self._record(name, verdict)
 
     def _run(self, subject: Subject, feeds: Sequence[Feed], model: ModelProto | None = None) -> list[Outcome]:
-        with Runner(subject._replace(model=model or subject.model), self.bench) as runner:
+        with Runner(self.harness, model or subject.model, subject.storage, subject.tf32) as runner:
             try:
-                return runner(feeds, max(self.bench.seconds_left, self.bench.settings.seconds / 8))
+                return runner(feeds, max(self.harness.seconds_left, self.settings.seconds / 8))
             except runtime.RunError as error:
                 return [error] * len(feeds)
 
@@ -163,14 +162,14 @@ class _Comparer:
         ]
         if len({value for a, _ in pairs for value in (a.min(initial=0), a.max(initial=0), a.sum())} - {0}) < 2:
             return stuck
-        self.bench.note(f"'{name}' is constant on the generated inputs, so '{cut.first}' was compared too")
+        self.harness.note(f"'{name}' is constant on the generated inputs, so '{cut.first}' was compared too")
         return worst([compare(a, b, self.tolerance) for a, b in pairs])
 
     def _second_look(self, sample: Sample) -> Verdicts | None:
         for at_every_change in (self._amplifies, not self._amplifies):
             if verdicts := self._in_stages(sample, at_every_change):
                 cause = "the model amplifies its own rounding" if at_every_change else "rounding tipped a near tie"
-                self.bench.note(f"{cause}, so the models were compared in stages")
+                self.harness.note(f"{cause}, so the models were compared in stages")
                 self._amplifies |= at_every_change
                 return verdicts
         return None
@@ -178,9 +177,9 @@ class _Comparer:
     def _in_stages(self, sample: Sample, at_every_change: bool) -> Verdicts | None:
         """The verdicts on the outputs, if the models agree from cut to cut."""
         first, second, tolerance = self.first, self.second, self.tolerance
-        if at_every_change and self.bench.settings.rtol is not None:  # the user has said how far outputs may differ
+        if at_every_change and self.settings.rtol is not None:  # the user has said how far outputs may differ
             return None
-        if at_every_change and tolerance == self.bench.settings.tolerance([TensorProto.FLOAT]):
+        if at_every_change and tolerance == self.settings.tolerance([TensorProto.FLOAT]):
             tolerance = tolerance._replace(rtol=tolerance.rtol * STAGE_SHARE)
         find = cuts.after_changed_nodes if at_every_change else cuts.before_abrupt_nodes
         if not (found := find(first.model, second.model)):

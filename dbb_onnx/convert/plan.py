@@ -16,7 +16,6 @@ from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import Graph
-from dbb_onnx.graph.context import Context
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Prepared:
         model = frozen(model) if self._frozen else model
         self._is_cut = bool(starts or ends)
         if self._is_cut:
-            model = cut(Graph(model.graph, Context(model, storage)), starts, ends)
+            model = cut(Graph.of(model, storage), starts, ends)
         self._part = with_fixed_shapes(model, self._late)
         self.model = self._part if wanted.opset is None else with_opset(self._part, storage, wanted.opset)
 

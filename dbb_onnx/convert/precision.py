@@ -11,13 +11,12 @@ from onnx import ModelProto, TensorProto, helper
 from dbb_onnx.checks import cuts
 from dbb_onnx.checks.compare import compare
 from dbb_onnx.checks.feeds import Feeds, Range
-from dbb_onnx.checks.runner import Bench, Outcome, Runner, Subject
+from dbb_onnx.checks.harness import Harness, Outcome, Runner
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.trials import Trials
 from dbb_onnx.convert.float16 import Half, as_half, computes_floats, converted, simulated
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
-from dbb_onnx.files.loading import Loader
 from dbb_onnx.graph import Graph, Node
 from dbb_onnx.runtime import RunError
 
@@ -37,9 +36,9 @@ def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelPro
     too_large, too_small, safe, chosen = list[Node](), list[Node](), list[Half](), list[Half]()
     if possible:
         log.info("Measuring for float16")
-        with Loader() as loader:
+        with Harness("cpu", settings.custom_ops, (), set(graph.tensors), settings.seconds) as harness:
             try:
-                gauge = _Gauge(graph, feeds, settings, loader)
+                gauge = _Gauge(graph, feeds, settings, harness)
                 peaks = gauge.peaks(possible)
             except (RunError, Refusal) as error:
                 raise InputError(f"The model has to run to be measured for float16, but {error}.") from error
@@ -81,17 +80,16 @@ def _listed(nodes: Sequence[Node]) -> str:
 
 
 class _Gauge:
-    def __init__(self, graph: Graph, feeds: Feeds, settings: Settings, loader: Loader) -> None:
+    def __init__(self, graph: Graph, feeds: Feeds, settings: Settings, harness: Harness) -> None:
         self.graph, self.settings, self.too_wide = graph, settings, set[Range]()
-        self.subject = Subject(graph.context.model, graph.context.storage, count(graph))
-        self.bench = Bench("cpu", settings, (), set(graph.tensors), settings.seconds, [], loader)
+        self.harness, self.model, self.storage = harness, graph.context.model, graph.context.storage
         tolerance = settings.tolerance([TensorProto.FLOAT16])
         self.tolerance = tolerance._replace(rtol=SHARE * tolerance.rtol, atol=SHARE * tolerance.atol)
-        with Runner(self.subject, self.bench) as runner:
-            self.samples = Trials(feeds, runner).samples
+        with Runner(harness, self.model, self.storage) as runner:
+            self.samples = Trials(feeds, runner, count(graph)).samples
 
     def _run(self, model: ModelProto) -> list[Outcome]:
-        with Runner(self.subject._replace(model=model), self.bench) as runner:
+        with Runner(self.harness, model, self.storage) as runner:
             return runner([sample.feed for sample in self.samples], self.settings.seconds)
 
     def peaks(self, halves: Sequence[Half]) -> dict[str, float]:
@@ -99,7 +97,7 @@ class _Gauge:
         tensors, fresh = dict.fromkeys(t for half in halves for t in half.tensors), self.graph.context.fresh_name
         peaks = {t.name: float(np.abs(t.value()).max(initial=0)) for t in tensors if t.fact.constant}
         probes = {tensor.name: fresh("peak") for tensor in tensors if tensor.name not in peaks}
-        model = cuts.exposing(self.subject.model, probes.values())
+        model = cuts.exposing(self.model, probes.values())
         nodes = list(model.graph.node)
         places = {name: index for index, node in enumerate(nodes) for name in node.output}
         placed = [(float(index), node) for index, node in enumerate(nodes)]

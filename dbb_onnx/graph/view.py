@@ -14,9 +14,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 from dbb_onnx.algebra.size import guess, least
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
+from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import hints, ordering
 from dbb_onnx.graph.concrete import likely_inputs
-from dbb_onnx.graph.context import Context
+from dbb_onnx.graph.context import Context, InputShapes
 from dbb_onnx.graph.control_flow import read_bodies
 from dbb_onnx.graph.facts import Fact, declared, input_fact, likely_shape, of_rank
 from dbb_onnx.graph.nodes import UNKNOWN, Call, Node, Tensor
@@ -64,6 +65,11 @@ class Graph:
         self.infer_all()
         if not outer:
             self._lengthen_guesses()
+
+    @staticmethod
+    def of(model: ModelProto, storage: Storage, input_shapes: InputShapes | None = None) -> "Graph":
+        """A model's main graph, to look at."""
+        return Graph(model.graph, Context(model, storage, input_shapes=input_shapes))
 
     def _read_inputs(self) -> None:
         context, overridable = self.context, set(self.context.trainable)

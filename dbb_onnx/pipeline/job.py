@@ -10,8 +10,8 @@ from onnx import ModelProto
 
 from dbb_onnx.checks.feeds import Feeds, Range
 from dbb_onnx.checks.given import Feed, Inputs, fixed_in_second, named, read_inputs
+from dbb_onnx.checks.harness import Subject
 from dbb_onnx.checks.regions import RegionCheck
-from dbb_onnx.checks.runner import Subject
 from dbb_onnx.checks.settings import SECONDS, Settings
 from dbb_onnx.checks.whole import compare_models
 from dbb_onnx.convert.plan import Conversions, Prepared
@@ -167,7 +167,7 @@ class Job:
         reason = next(iter(failed.not_compared.values()), "")
         if self.rewriting.conversions.fix_shapes and reason.startswith("the original does not"):
             original = Subject(self.original, self.storage, counts)
-            feeds = Feeds(Graph(self.original.graph, Context(self.original, self.storage)), {})
+            feeds = Feeds(Graph.of(self.original, self.storage), {})
             if compare_models(original, original, settings, feeds)[0].compared:
                 cause = reason.partition(": ")[2].rpartition("; ")[0].rstrip(".")
                 raise InputError(f"The model does not run at the sizes to fix: {cause}; give --fix-shape others.")

@@ -28,7 +28,9 @@ SAMPLE_WORK = 5e8  # multiply-adds of a site's sample, for each second that ther
 log = logging.getLogger("dbb_onnx")
 
 
-def fitted(alternative: Local, graph: Graph, target: timing.Target, seconds: float, least_saving: float) -> Pass | None:
+def fitted(
+    alternative: Local, graph: Graph, stopwatch: timing.Stopwatch, seconds: float, least_saving: float
+) -> Pass | None:
     """Sites that are alike are timed once, those with the most work first and longest.
 
     None if the winners promise to save less than that share of the model's time.
@@ -50,7 +52,7 @@ def fitted(alternative: Local, graph: Graph, target: timing.Target, seconds: flo
         )
         models = [sample.model, *(_written(sample, alternative, variant, graph) for variant in variants)]
         try:
-            runners = [target.runner(model, graph.context.storage, [sample.feed]) for model in models]
+            runners = [stopwatch.runner(model, graph.context.storage, [sample.feed]) for model in models]
         except RunError:
             continue
         speedup, variant = max(
@@ -67,7 +69,11 @@ def fitted(alternative: Local, graph: Graph, target: timing.Target, seconds: flo
 
 def _written(sample: samples.Sample, alternative: Local, variant: Any, graph: Graph) -> ModelProto:
     shapes = {name: array.shape for name, array in sample.feed.items()}
-    read = partial(Graph, sample.model.graph, Context(sample.model, graph.context.storage, input_shapes=shapes))
+    read = partial(
+        Graph,
+        sample.model.graph,
+        Context(sample.model, graph.context.storage, input_shapes=shapes, target=graph.context.target),
+    )
     written = Driver(lowerings=[alternative.as_pass(lambda _: variant)]).run(read)
     name_equal_sizes(written, (model := written.to_model()).graph)
     return model

@@ -7,7 +7,6 @@ from math import prod, sqrt
 from time import perf_counter
 
 from dbb_onnx.checks import timing
-from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.recorder import Recorder, chained
@@ -26,6 +25,7 @@ from dbb_onnx.tune.groups import widen_groups
 from dbb_onnx.tune.height_one import HEIGHT_ONE
 from dbb_onnx.tune.neighbours import NEIGHBOURS
 from dbb_onnx.tune.one_pixel import ONE_PIXEL
+from dbb_onnx.tune.options import TuneOptions
 from dbb_onnx.tune.softmax import SOFTMAX
 from dbb_onnx.tune.winograd import WINOGRAD
 
@@ -50,10 +50,10 @@ log = logging.getLogger("dbb_onnx")
 class Search:
     """`best` is the default result with the `winners` applied. Nothing is verified here."""
 
-    def __init__(self, job: Job, default: Result, tuning: Tuning, seconds: float) -> None:
-        self.job, self.default, self.tuning = job, default, tuning
+    def __init__(self, job: Job, default: Result, tuning: Tuning, options: TuneOptions) -> None:
+        self.job, self.default, self.tuning, seconds = job, default, tuning, options.seconds
         is_quick = default.report.after.multiply_adds < QUICK_WORK * seconds  # or a race may have just one turn
-        self.target = timing.Target(tuning.provider, tuning.threads, job.shapes, job.feed, plans_memory=is_quick)
+        self.stopwatch = timing.Stopwatch(options.provider, options.custom_ops, options.threads, plans_memory=is_quick)
         self._least_saving = 0 if is_quick else timing.NOISE / 2  # less would not show in a race
         self.seconds, self.deadline = seconds, perf_counter() + seconds
         self.best, self.winners = default, list[Pass]()
@@ -62,21 +62,23 @@ class Search:
 
     def run(self) -> bool:
         """Whether the best model is clearly faster."""
-        feeds, start = timing.generated(Feeds(self._best_view(), self.job.feed)), perf_counter()
+        feeds, start = timing.generated(self._best_view(), self.job.feed), perf_counter()
         try:
-            self._best_runner = self.target.runner(self.default.model, self.job.storage, feeds)
+            self._best_runner = self.stopwatch.runner(self.default.model, self.job.storage, feeds)
         except (RunError, Refusal) as error:
             self.tuning.notes.append(f"the model could not be timed: {error}")
             return False
-        self._feed = self.target.feed
-        self._trial_seconds = perf_counter() - start + 2 * self.target.first_run_seconds
+        self._feed = self.stopwatch.feed
+        self._trial_seconds = perf_counter() - start + 2 * self.stopwatch.first_run_seconds
         for alternative in ALTERNATIVES:
             if (spare := self.deadline - perf_counter() - self._trial_seconds) < 0:
                 self.tuning.notes.append("the time budget ran out before everything was tried")
                 break
             if not isinstance(alternative, Local):
                 self._try(alternative)
-            elif chosen := fitted(alternative, self._best_view(), self.target, spare * SITE_SHARE, self._least_saving):
+            elif chosen := fitted(
+                alternative, self._best_view(), self.stopwatch, spare * SITE_SHARE, self._least_saving
+            ):
                 self._try(chosen)
 
         self.tuning.speedup = prod(choice.speedup for choice in self.tuning.choices)
@@ -99,7 +101,7 @@ class Search:
         except RunError as error:
             self.tuning.notes.append(f"'{alternative.name}' does not run here: {error}")
             return
-        self._trial_seconds = max(self._trial_seconds, perf_counter() - start + 2 * self.target.first_run_seconds)
+        self._trial_seconds = max(self._trial_seconds, perf_counter() - start + 2 * self.stopwatch.first_run_seconds)
         speedup = self._speedup(self._best_runner, runner)
         log.debug("Tuning: %s gives %.2fx", alternative.name, speedup)
         if speedup >= LEAST_STEP:
@@ -112,7 +114,7 @@ class Search:
         return self._view
 
     def _runner(self, result: Result) -> Callable[[], None]:
-        return self.target.runner(result.model, self.job.storage, [self._feed])
+        return self.stopwatch.runner(result.model, self.job.storage, [self._feed])
 
     def _speedup(self, old: Callable[[], None], new: Callable[[], None], races: int = 1) -> float:
         wanted = races * max(self.seconds * RACE_SHARE, self._trial_seconds)

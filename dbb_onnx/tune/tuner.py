@@ -21,8 +21,8 @@ TF32_GROWTH = 2  # how many times the default output's error under TF32 a tuned 
 def tuned(job: Job, default: Result, options: TuneOptions, settings: Settings | None) -> Result:
     """`default` itself unless something is clearly faster and, given `settings`, compares equal in full."""
     tuning = Tuning(options.provider, options.threads)
-    search = Search(job, default, tuning, options.seconds)
-    with search.target:
+    search = Search(job, default, tuning, options)
+    with search.stopwatch:
         best, winners = (search.best, search.winners) if search.run() else (default, [])
     del search  # and its sessions
     while winners and settings:

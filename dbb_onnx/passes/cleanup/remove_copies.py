@@ -1,11 +1,14 @@
 """Remove nodes that pass their input on unchanged, such as a Cast to the same type or Dropout outside training."""
 
+from dataclasses import replace
+
+from dbb_onnx.algebra.form import Move
 from dbb_onnx.graph import Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.constants import is_random
 from dbb_onnx.graph.operators import RESHAPES
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.passes.cleanup.remove_neutral import passed_on, pools_one_pixel
+from dbb_onnx.passes.cleanup.remove_neutral import passed_on, passes_finite_values
 
 
 def _is_identity(node: Node) -> bool:
@@ -26,8 +29,11 @@ def identity(node: Node, output: Tensor) -> LinearOp | None:
 
 def neutral(node: Node, output: Tensor) -> LinearOp | None:
     """An operator that does nothing for its constants, such as a LeakyRelu of slope one."""
-    source = node.inputs[0] if node.op == "MaxPool" and pools_one_pixel(node) else passed_on(node)
-    return LinearOp([source], lambda form: form) if source else None
+    if source := passed_on(node):
+        return LinearOp([source], lambda form: form)
+    if output.only_reader and passes_finite_values(node):  # so it goes only with a branch that merges
+        return LinearOp(node.inputs[:1], lambda form: replace(form, moves=form.moves | {Move.ASSUME_FINITE}))
+    return None
 
 
 def remove(node: Node, graph: Graph) -> Rewrite | None:

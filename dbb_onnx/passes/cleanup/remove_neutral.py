@@ -17,6 +17,7 @@ from dbb_onnx.passes.base import Pass
 
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "PRelu": 1, "And": 1, "Or": 0, "Max": -inf, "Min": inf}
 COMMUTATIVE = ("Add", "Mul", "And", "Or", "Max", "Min")
+LARGEST = float(np.finfo(np.float32).max)
 REPEATED = ("Not", "Neg", "Relu", "Abs", "Cast")
 TWICE = reduce(or_, [Op("Where", Op("Not", ...), ...), *(Op(op, Op(op, ...)) for op in REPEATED)])
 # The types that hold every value of each.
@@ -60,11 +61,7 @@ def _changes_nothing(node: Node) -> bool:
         case "LeakyRelu":
             return bool(attributes.get("alpha") == 1)
         case "Clip":
-            # A bound that is left out is the largest finite number, which Inf is clipped to.
-            free = None if node.inputs[0].fact.dtype in (*REALS, TensorProto.UNDEFINED) else inf
-            low = bound.scalar if (bound := node.operand(1)) else attributes.get("min", free and -free)
-            high = bound.scalar if (bound := node.operand(2)) else attributes.get("max", free)
-            return bool((low, high) == (-inf, inf))
+            return _bounds(node) == (-inf, inf)
         case "Resize":
             is_plain = attributes.get("coordinate_transformation_mode", "half_pixel") in (
                 "half_pixel",
@@ -87,14 +84,30 @@ def _changes_nothing(node: Node) -> bool:
             return keeps_shape and not node.operand(4)
         case "Gather" if keeps_shape and node.inputs[1].fact.constant and len(node.inputs[1].fact.dims) == 1:
             return np.array_equal(node.inputs[1].value(), np.arange(node.inputs[1].fact.elements))
-        case "AveragePool":  # onnxruntime's MaxPool would turn NaN and -Inf into numbers
-            return pools_one_pixel(node)
+        case "AveragePool":
+            return _pools_one_pixel(node)
         case "Split":
             return len(node.outputs) == 1
     return node.op == "Tile" and keeps_shape
 
 
-def pools_one_pixel(pool: Node) -> bool:
+def passes_finite_values(node: Node) -> bool:
+    """In onnxruntime, a MaxPool turns NaN and -Inf into numbers. In float16, a Clip guards against real overflow."""
+    if node.op == "Clip" and node.inputs[0].fact.dtype == TensorProto.FLOAT:
+        low, high = _bounds(node)
+        return min(-low, high) >= LARGEST
+    return node.op == "MaxPool" and _pools_one_pixel(node)
+
+
+def _bounds(clip: Node) -> tuple[float, float]:
+    """One that is left out is the largest finite number, to which Inf is clipped. One that is computed counts as 0."""
+    free = LARGEST if clip.inputs[0].fact.dtype in (*REALS, TensorProto.UNDEFINED) else inf
+    low = bound.scalar if (bound := clip.operand(1)) else clip.attributes.get("min", -free)
+    high = bound.scalar if (bound := clip.operand(2)) else clip.attributes.get("max", free)
+    return low or 0, high or 0
+
+
+def _pools_one_pixel(pool: Node) -> bool:
     is_plain = len(pool.outputs) == 1 and not any(pool.attributes.get("pads", ()))
     return is_plain and {*pool.attributes["kernel_shape"], *pool.attributes.get("strides", ())} == {1}
 

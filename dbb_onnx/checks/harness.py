@@ -1,20 +1,19 @@
-"""Run a whole model on some feeds, in whatever shape the provider can take it, within a time limit."""
+"""Run a model on some feeds, in whatever shape the provider can take it, within a time limit."""
 
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from copy import deepcopy
 from math import inf
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from onnx import ModelProto, helper
+from onnx import ModelProto, NodeProto, helper
 
 from dbb_onnx import runtime
 from dbb_onnx.checks import portable
 from dbb_onnx.checks.cuts import ARRIVING
 from dbb_onnx.checks.given import Feed
-from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.stages import stages
 from dbb_onnx.files import protos
 from dbb_onnx.files.loading import Loader
@@ -33,18 +32,26 @@ class Subject(NamedTuple):
     tf32: bool = False  # it runs at the precision that CUDA has by default
 
 
-@dataclass
-class Bench:
-    """What the runs of one comparison share."""
+class Harness(Loader):
+    """Where models run and how, and what their runs share. Checks of regions and of models, and timing, all use it.
 
-    provider: str
-    settings: Settings
-    widened: Collection[int]  # types that run as float32
-    shared_names: Collection[str]  # of tensors that both models have
-    seconds_left: float
-    notes: list[str]
-    loader: Loader
-    on_cpu: set[str] = field(default_factory=set)  # operators that any run left there
+    `widened` types run as float32. Random nodes that write one of `shared_names` draw alike in every model.
+    """
+
+    def __init__(
+        self,
+        provider: str,
+        custom_ops: Sequence[str] = (),
+        widened: Collection[int] = (),
+        shared_names: Collection[str] = (),
+        seconds: float = inf,
+        deployment: runtime.Deployment | None = None,
+    ) -> None:
+        super().__init__()
+        self.provider, self.custom_ops, self.deployment = provider, custom_ops, deployment
+        self.widened, self.shared_names, self.seconds_left = widened, shared_names, seconds
+        self.notes: list[str] = []
+        self.on_cpu: set[str] = set()  # operators that any run left there
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -54,39 +61,36 @@ class Bench:
 class Runner(ExitStack):
     """It keeps its session between calls where it can, until it is closed."""
 
-    def __init__(self, subject: Subject, bench: Bench) -> None:
+    def __init__(self, harness: Harness, model: ModelProto, storage: Storage, tf32: bool = False) -> None:
         super().__init__()
-        self.bench, (self.model, self.storage, counts, self._tf32) = bench, subject
-        self.counts = counts
-        self._on_cpu: set[str] = set()
-        if bench.widened:
-            self.model = portable.as_float32(self.model, self.storage, bench.widened)
-        self._is_random = bool(counts.random)
+        self.harness, self.storage, self._tf32 = harness, storage, tf32
+        self.model = portable.as_float32(model, storage, harness.widened) if harness.widened else model
+        self.on_cpu: dict[str, str] = {}  # the operators that it left there, by node name
+        nodes = [] if harness.deployment else [node for graph in protos.all_graphs(model) for node in graph.node]
+        self._is_random, self._needs_pads = any(map(_draws, nodes)), any(map(portable.has_same_with_dilation, nodes))
         if self._is_random:
-            self.model = _seeded(self.model, bench.shared_names)
-            bench.note("both models were given the same random draws")
-        self._needs_pads = "Conv" in counts.operators and any(
-            portable.has_same_with_dilation(node) for graph in protos.all_graphs(self.model) for node in graph.node
-        )
-        self._stages = None if self._needs_pads else stages(self.model, self.storage)
-        self._kept: runtime.Session | None = None
+            self.model = _seeded(self.model, harness.shared_names)
+            harness.note("both models were given the same random draws")
+        self._stages = None if self._needs_pads else [model] if harness.deployment else stages(self.model, storage)
+        self.kept: runtime.Session | None = None
         self.last_seconds = 0.0  # that a feed took
 
     def __call__(self, feeds: Sequence[Feed], seconds: float) -> list[Outcome]:
         """Each feed may take `seconds`. Raises `RunError` if the model does not load."""
-        feeds = [portable.feed_as_float32(feed, self.bench.widened) for feed in feeds]
+        feeds = [portable.feed_as_float32(feed, self.harness.widened) for feed in feeds]
         if self._stages and not self._is_random:
             return self._run(self._stages, feeds, seconds)
         # A session's draws go on from run to run, and explicit pads hold at one size, so each feed gets its own.
         return [self._run(self._stages or self._padded(feed), [feed], seconds)[0] for feed in feeds]
 
     def moved_to_cpu(self) -> list[Mismatch]:
-        """The operators that the bench's other runs left on the CPU, and this model's did not."""
+        """The operators that the harness's other runs left on the CPU, and this model's did not."""
         detail = "runs on the CPU, where the original has no such operator"
-        return [Mismatch(op, self.bench.provider, inf, detail) for op in sorted(self.bench.on_cpu - self._on_cpu)]
+        moved = self.harness.on_cpu - set(self.on_cpu.values())
+        return [Mismatch(op, self.harness.provider, inf, detail) for op in sorted(moved)]
 
     def _padded(self, feed: Feed) -> list[ModelProto]:
-        self.bench.note("SAME padding with dilation was run as explicit padding")
+        self.harness.note("SAME padding with dilation was run as explicit padding")
         shapes = {name: array.shape for name, array in feed.items() if array.size}
         return stages(portable.with_explicit_pads(self.model, self.storage, shapes), self.storage)
 
@@ -104,44 +108,42 @@ class Runner(ExitStack):
                     except runtime.RunError as error:
                         outcomes[index] = error
                     spent[index] += perf_counter() - start
-        self.bench.seconds_left -= sum(spent)
+        self.harness.seconds_left -= sum(spent)
         self.last_seconds = max(spent, default=0.0)
         outputs = [value.name for value in self.model.graph.output]
         return [{name: each[name] for name in outputs} if isinstance(each, dict) else each for each in outcomes]
 
     def _sessions(self, parts: list[ModelProto]) -> Iterator[tuple[ModelProto, runtime.Session]]:
         if len(parts) == 1 and not (self._is_random or self._needs_pads):
-            self._kept = self._kept or self._load(parts[0], self, self.bench.loader)
-            yield parts[0], self._kept
+            self.kept = self.kept or self._load(parts[0], self, self.harness)
+            yield parts[0], self.kept
             return
         for part in parts:
             with ExitStack() as stack:
-                loader = stack.enter_context(Loader()) if len(parts) > 1 else self.bench.loader  # to bound the disk
+                loader = stack.enter_context(Loader()) if len(parts) > 1 else self.harness  # to bound the disk
                 yield part, self._load(part, stack, loader)
 
     def _load(self, model: ModelProto, stack: ExitStack, loader: Loader) -> runtime.Session:
         ready, folder = stack.enter_context(loader.loadable(model, self.storage))
-        session = runtime.Session(
-            ready, self.bench.provider, data_folder=folder, custom_ops=self.bench.settings.custom_ops, tf32=self._tf32
-        )
+        harness = self.harness
+        session = runtime.Session(ready, harness.provider, folder, harness.custom_ops, harness.deployment, self._tf32)
         stack.callback(session.close)  # before its files go
-        self._on_cpu |= {op for _, op in session.left_on_cpu()}
-        self.bench.on_cpu |= self._on_cpu
+        self.on_cpu.update(session.left_on_cpu())
+        harness.on_cpu.update(self.on_cpu.values())
         return session
+
+
+def _draws(node: NodeProto) -> bool:
+    is_random = node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2)
+    return is_random and node.domain in protos.STANDARD_DOMAINS
 
 
 def _seeded(model: ModelProto, shared_names: Collection[str]) -> ModelProto:
     """Nodes that write the same tensor in both models draw the same numbers."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    for node in (node for graph in protos.all_graphs(copy) for node in graph.node):
-        if (
-            node.op_type in (*RANDOM, "Dropout")
-            and node.domain in protos.STANDARD_DOMAINS
-            and (node.op_type != "Dropout" or len(node.input) > 2)
-        ):
-            name = node.output[0].removesuffix(ARRIVING)
-            seed = zlib.crc32(name.encode() if name in shared_names else b"") % 2**20 + 1
-            if all(attribute.name != "seed" for attribute in node.attribute):
-                node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
+    copy = deepcopy(model)
+    for node in (node for graph in protos.all_graphs(copy) for node in graph.node if _draws(node)):
+        name = node.output[0].removesuffix(ARRIVING)
+        seed = zlib.crc32(name.encode() if name in shared_names else b"") % 2**20 + 1
+        if all(attribute.name != "seed" for attribute in node.attribute):
+            node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
     return copy
