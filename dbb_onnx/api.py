@@ -2,20 +2,19 @@
 
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Unpack
 
 from onnx import ModelProto
 
 from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import Inputs, fixed_in_second, named, read_inputs
 from dbb_onnx.checks.harness import Subject
-from dbb_onnx.checks.settings import SECONDS, Libraries, Settings, checked_libraries
+from dbb_onnx.checks.settings import SECONDS, Libraries, Settings, checked_libraries, several
 from dbb_onnx.checks.timing import Stopwatch, generated, latencies, race
 from dbb_onnx.checks.whole import check_size, compare_models
 from dbb_onnx.convert.plan import Conversions
-from dbb_onnx.convert.shapes import FixedShapes
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
 from dbb_onnx.explain.recorder import Recorder
@@ -23,42 +22,23 @@ from dbb_onnx.files.reading import ModelOrPath, open_model
 from dbb_onnx.files.writing import check_output
 from dbb_onnx.graph import Graph
 from dbb_onnx.graph.context import InputShapes
-from dbb_onnx.passes.custom import UserRewrite, as_pass
-from dbb_onnx.pipeline import select
-from dbb_onnx.pipeline.job import Job, Result, Rewriting
+from dbb_onnx.pipeline.job import Job, Result
+from dbb_onnx.pipeline.options import Keywords, Options
 from dbb_onnx.report.record import Comparison, Latency, Verification
 from dbb_onnx.report.report import Report
 from dbb_onnx.runtime import RunError
 from dbb_onnx.targets import DEFAULT
 from dbb_onnx.tune.options import TuneOptions
 
-T = TypeVar("T")
 log = logging.getLogger("dbb_onnx")
 log.addHandler(logging.NullHandler())
 
 
 def apply_passes(
-    model: ModelOrPath,
-    *,
-    target: str = DEFAULT,
-    preset: str = "all",
-    only: Collection[str] = (),
-    skip: Collection[str] = (),
-    extra: Collection[str] = (),
-    keep: Collection[str] = (),
-    rewrites: Sequence[UserRewrite] = (),
-    input_shapes: InputShapes | None = None,
-    fix_shapes: FixedShapes | None = None,
-    from_tensors: Collection[str] = (),
-    to_tensors: Collection[str] = (),
-    freeze_weights: bool = False,
-    opset: int | None = None,
-    dtype: str | None = None,
-    strip: bool = False,
+    model: ModelOrPath, *, dtype: str | None = None, strip: bool = False, **options: Unpack[Keywords]
 ) -> ModelProto:
     """Rewrite a model without verifying it. The argument is left as it is; the options are `optimize`'s."""
-    conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset, dtype, strip)
-    job = Job(model, _rewriting(target, preset, only, skip, extra, keep, rewrites, input_shapes, conversions))
+    job = Job(model, Options(options, dtype, strip))
     job.check_weights(are_needed=dtype is not None)
     with job.storage.unchanged():
         result = job.build(job.rewrite(), Report())
@@ -69,19 +49,6 @@ def optimize(
     model: ModelOrPath,
     output: str | os.PathLike[str] | None = None,
     *,
-    target: str = DEFAULT,
-    preset: str = "all",
-    only: Collection[str] = (),
-    skip: Collection[str] = (),
-    extra: Collection[str] = (),
-    keep: Collection[str] = (),
-    rewrites: Sequence[UserRewrite] = (),
-    input_shapes: InputShapes | None = None,
-    fix_shapes: FixedShapes | None = None,
-    from_tensors: Collection[str] = (),
-    to_tensors: Collection[str] = (),
-    freeze_weights: bool = False,
-    opset: int | None = None,
     dtype: str | None = None,
     strip: bool = False,
     explain: bool = False,
@@ -97,6 +64,7 @@ def optimize(
     tune: bool = False,
     threads: int = 0,
     tune_seconds: float = 60.0,
+    **options: Unpack[Keywords],
 ) -> Result:
     """Rewrite a model, verify the result and, given `output`, write it.
 
@@ -112,19 +80,20 @@ def optimize(
     Raises `InputError` for bad input. Raises `VerificationError` if the result differs or, with `strict`, if
     anything went unchecked; nothing is written then.
     """
-    conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset, dtype, strip)
-    rewriting = _rewriting(target, preset, only, skip, extra, keep, rewrites, input_shapes, conversions)
-    tuning = TuneOptions.checked(tune, _several(providers), threads, tune_seconds, _several(custom_ops))
-    if tune and target != DEFAULT:
-        raise InputError(f"Tuning times alternatives on onnxruntime, so it is not for the target '{target}'.")
+    chosen = Options(options, dtype, strip)
+    tuning = TuneOptions.checked(tune, several(providers), threads, tune_seconds, custom_ops)
+    if tune and chosen.target.name != DEFAULT:
+        raise InputError(
+            f"Tuning times alternatives on onnxruntime, so it is not for the target '{chosen.target.name}'."
+        )
     if not verify and (strict or ((providers or custom_ops) and not tune) or rtol is not None or atol is not None):
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
-    settings = _settings(providers, custom_ops, rtol, atol, verify_seconds, strict) if verify else None
+    settings = Settings.checked(providers, custom_ops, rtol, atol, strict, verify_seconds) if verify else None
 
-    job = Job(model, rewriting, inputs)
+    job = Job(model, chosen, inputs)
     job.check_weights(are_needed=verify or output is not None or dtype is not None)
     if output is not None:
-        other_inputs = [Path(each) for each in (inputs, *_several(custom_ops)) if isinstance(each, str | os.PathLike)]
+        other_inputs = [Path(each) for each in (inputs, *several(custom_ops)) if isinstance(each, str | os.PathLike)]
         check_output(Path(output), job.storage, other_inputs)
     with job.storage.unchanged():
         result = job.rewrite_and_verify(settings, explain)
@@ -138,30 +107,13 @@ def optimize(
     return result
 
 
-def inspect(
-    model: ModelOrPath,
-    *,
-    target: str = DEFAULT,
-    preset: str = "all",
-    only: Collection[str] = (),
-    skip: Collection[str] = (),
-    extra: Collection[str] = (),
-    keep: Collection[str] = (),
-    rewrites: Sequence[UserRewrite] = (),
-    input_shapes: InputShapes | None = None,
-    fix_shapes: FixedShapes | None = None,
-    from_tensors: Collection[str] = (),
-    to_tensors: Collection[str] = (),
-    freeze_weights: bool = False,
-    opset: int | None = None,
-) -> Report:
+def inspect(model: ModelOrPath, **options: Unpack[Keywords]) -> Report:
     """What `optimize` would merge, and what it would leave and why. Nothing is verified or written."""
-    conversions = _conversions(fix_shapes, from_tensors, to_tensors, freeze_weights, opset)
-    job = Job(model, _rewriting(target, preset, only, skip, extra, keep, rewrites, input_shapes, conversions))
-    recorder = Recorder(job.rewriting.all_passes, explain=True)
+    job = Job(model, Options(options))
+    recorder = Recorder(job.options.all_passes, explain=True)
     with job.storage.unchanged():
         graph = job.rewrite(recorder)
-        if conversions != Conversions():
+        if job.options.conversions != Conversions():
             job.build(graph, recorder.report)
     recorder.report.is_dry_run = True
     return recorder.report
@@ -180,7 +132,7 @@ def verify(
     verify_seconds: float = SECONDS,
 ) -> Verification:
     """Run two models on the same inputs. The result's `ok` says whether every output was compared and agreed."""
-    settings = _settings(providers, custom_ops, rtol, atol, verify_seconds)
+    settings = Settings.checked(providers, custom_ops, rtol, atol, False, verify_seconds)
     (first_model, first_storage), (second_model, second_storage) = open_model(first), open_model(second)
     feed = read_inputs(inputs, first_model)
     shapes = {**fixed_in_second(first_model, second_model), **named(input_shapes or {}, first_model)}
@@ -211,7 +163,7 @@ def bench(
     """Time models side by side, with onnxruntime's default optimizations. `threads=0` is its default too."""
     names = [f"model {index}" if isinstance(model, ModelProto) else str(model) for index, model in enumerate(models, 1)]
     runners = []
-    with Stopwatch(provider, checked_libraries(_several(custom_ops)), threads) as stopwatch:
+    with Stopwatch(provider, checked_libraries(custom_ops), threads) as stopwatch:
         for name, model in zip(names, models, strict=True):
             try:
                 proto, storage = open_model(model, in_place=False)
@@ -221,47 +173,3 @@ def bench(
                 raise InputError(f"'{name}' does not run: {error}; --input-shape may help.") from error
     log.info("Timing")
     return latencies(names, race(runners, seconds))
-
-
-def _rewriting(
-    target: str,
-    preset: str,
-    only: Collection[str],
-    skip: Collection[str],
-    extra: Collection[str],
-    keep: Collection[str],
-    rewrites: Sequence[UserRewrite],
-    input_shapes: InputShapes | None,
-    conversions: Conversions,
-) -> Rewriting:
-    chosen = select(_several(only), _several(skip), _several(extra), preset, target)
-    return Rewriting(*chosen, [*map(as_pass, rewrites)], _several(keep), input_shapes or {}, conversions)
-
-
-def _conversions(
-    fix_shapes: FixedShapes | None,
-    from_tensors: Collection[str],
-    to_tensors: Collection[str],
-    freeze_weights: bool,
-    opset: int | None,
-    dtype: str | None = None,
-    strip: bool = False,
-) -> Conversions:
-    starts, ends = tuple(_several(from_tensors)), tuple(_several(to_tensors))
-    return Conversions(fix_shapes or {}, starts, ends, freeze_weights, opset, dtype, strip)
-
-
-def _settings(
-    providers: Sequence[str],
-    custom_ops: Libraries,
-    rtol: float | None,
-    atol: float | None,
-    seconds: float,
-    strict: bool = False,
-) -> Settings:
-    return Settings.checked(_several(providers), _several(custom_ops), rtol, atol, strict, seconds)
-
-
-def _several(values: Collection[T]) -> list[T]:
-    """One name where several may be given means that name, not its letters."""
-    return [values] if isinstance(values, str | os.PathLike) else list(values)  # type: ignore[list-item]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, feed, parse, run, view
 
-from dbb_onnx.graph.axes import BROADCAST, MIXED, carries, roles
+from dbb_onnx.graph.axes import BROADCAST, MIXED, roles
 
 INPUTS = """float[2,4,6,5] x, float[4,1,5] b, float[4,5,3] m, float[7,4,3,1] k, float[4,1,3,3] depthwise, float[7] bias,
   float[4] c, float[5] last, float[3,5] rows, float[7,5] matrix"""
@@ -46,7 +46,9 @@ CONSTANTS = """<int64[1] one = {1}, int64[1] two = {2}, int64[1] three = {3}, in
 def test_a_carried_axis_can_be_reordered_on_either_side(call, carried):
     model = parse(f"g ({INPUTS}) => (y) {CONSTANTS} {{ y = {call} }}")
     (node,) = view(model).nodes
-    assert [axis for axis in range(len(node.outputs[0].fact.dims)) if carries(node, axis)] == carried
+    assert [
+        axis for axis in range(len(node.outputs[0].fact.dims)) if any(axis in own for own in roles(node))
+    ] == carried
     values = feed(model, 9)
     (expected,) = run(model, values)
     for axis in carried:

@@ -14,7 +14,7 @@ from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.recorder import Recorder
 from dbb_onnx.graph import Builder
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.pipeline import PASSES, select
+from dbb_onnx.pipeline import PASSES, SIMPLIFICATIONS
 from dbb_onnx.pipeline.driver import MOST_USER_ROUNDS, Driver
 from dbb_onnx.pipeline.measure import Effect
 from dbb_onnx.report.record import Verification
@@ -87,7 +87,7 @@ def test_a_nan_weight_in_a_grouped_conv_is_a_near_miss():
 @pytest.mark.parametrize("kind", ["rules", "rewriters"])
 def test_a_programming_error_escapes(kind, error):
     with pytest.raises(error, match="typo"):
-        driven(parse(BLOCK), Pass("faulty", "", **{kind: {"Add": raising(error("typo"))}}), *select()[0])
+        driven(parse(BLOCK), Pass("faulty", "", **{kind: {"Add": raising(error("typo"))}}), *SIMPLIFICATIONS)
 
 
 @pytest.mark.parametrize("scales", [("huge", "two"), ("two", "huge")])

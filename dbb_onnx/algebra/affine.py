@@ -36,13 +36,6 @@ class Affine(NamedTuple):
         """One of the parts, ready to be broadcast."""
         return part.reshape(-1, *(1,) * (-1 - self.axis)) if self.axis else part.reshape(())
 
-    def flattened(self, inner: int, size: int) -> "Affine":
-        """For a last axis of this size, along which each channel takes `inner` places in turn."""
-        scale, shift = (
-            part if part is None or part.size == 1 else np.resize(part.repeat(inner), size) for part in self[:2]
-        )
-        return Affine(scale, shift, -1)
-
     def on(self, form: Form) -> Form:
         """Transform I."""
         kind = max((term.filter.kind for term in form.terms), default=Kind.UNIT)

@@ -5,6 +5,7 @@ Rounding then has no way to grow: both models go on from the same values after e
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -114,8 +115,7 @@ def fitting(values: Mapping[Cut, object], second: ModelProto, storage: Storage) 
 
 
 def exposing(model: ModelProto, names: Iterable[str]) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     outputs = {value.name for value in model.graph.output}
     copy.graph.output.extend(
         helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name not in outputs

@@ -1,6 +1,7 @@
 """Equivalent copies of models that a provider cannot run as they stand."""
 
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -18,8 +19,7 @@ UNSUPPORTED_TYPES: dict[int, str] = {TensorProto.BFLOAT16: "bfloat16", TensorPro
 
 
 def as_float32(model: ModelProto, storage: Storage, types: Collection[int]) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     for tensor in protos.tensors(copy):
         if tensor.data_type in types:
             tensor.CopyFrom(numpy_helper.from_array(storage.read(tensor).astype(np.float32), tensor.name))
@@ -48,8 +48,7 @@ def has_same_with_dilation(node: NodeProto) -> bool:
 
 def with_explicit_pads(model: ModelProto, storage: Storage, shapes: InputShapes) -> ModelProto:
     """Valid at these input shapes only."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     pending = [Graph.of(copy, storage, shapes)]
     for graph in pending:
         for node in graph.nodes:

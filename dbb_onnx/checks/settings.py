@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from math import isfinite
 from os import PathLike
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from onnx import TensorProto
 
@@ -11,6 +11,7 @@ from dbb_onnx import runtime
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import paths
 
+T = TypeVar("T")
 Libraries = Sequence[str | PathLike[str]]  # of custom operators
 SECONDS = 40.0
 # The error allowed, as a share of a tensor's range, by the coarsest type that computes it.
@@ -20,6 +21,11 @@ _RTOL: dict[int, float] = {
     TensorProto.FLOAT: 1e-4,
     TensorProto.DOUBLE: 1e-9,
 }
+
+
+def several(values: Collection[T]) -> list[T]:
+    """One name where several may be given means that name, not its letters."""
+    return [values] if isinstance(values, str | PathLike) else list(values)  # type: ignore[list-item]
 
 
 def checked_provider(name: str) -> str:
@@ -33,7 +39,7 @@ def checked_provider(name: str) -> str:
 
 
 def checked_libraries(custom_ops: Libraries) -> list[str]:
-    libraries = [str(paths.absolute(library)) for library in custom_ops]
+    libraries = [str(paths.absolute(library)) for library in several(custom_ops)]
     for library in libraries:
         if problem := runtime.library_problem(library):
             raise InputError(f"The operator library '{library}' does not load: {problem}.")
@@ -67,7 +73,7 @@ class Settings(NamedTuple):
                 raise InputError(f"{name} must be a finite number that is not negative.")
         if not seconds > 0:
             raise InputError("The time limit for verification must be above zero.")
-        providers = list(map(checked_provider, providers))
+        providers = list(map(checked_provider, several(providers)))
         libraries = checked_libraries(custom_ops)
         chosen = providers or (["cpu"] if runtime.cuda_problem() else ["cpu", "cuda"])
         return Settings(list(dict.fromkeys(chosen)), libraries, rtol, atol, strict, seconds)

@@ -5,6 +5,7 @@ It never gets the input's own files. It would map them, and the process would cr
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -43,8 +44,7 @@ class Loader(ExitStack):
         if not (needs_files or any(map(is_external, tensors))):
             yield model, None
             return
-        copy = ModelProto()
-        copy.CopyFrom(model)
+        copy = deepcopy(model)
         copied = list(protos.tensors(copy))
         for tensor in filter(is_external, copied):
             if not (needs_files and is_bulky(tensor)):

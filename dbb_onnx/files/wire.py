@@ -5,6 +5,7 @@ Reading leaves them in the file, as external tensors whose data file is the mode
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError, Message
@@ -108,8 +109,7 @@ def pieces(model: ModelProto, content: Callable[[TensorProto], Piece | None]) ->
 def _as_inline(tensor: TensorProto) -> TensorProto:
     if not is_external(tensor):
         return tensor
-    copy = TensorProto()
-    copy.CopyFrom(tensor)
+    copy = deepcopy(tensor)
     make_inline(copy)
     return copy
 

@@ -26,10 +26,6 @@ def roles(node: Node) -> list[Roles]:
     return [*found, *([MIXED] * len(tensor.fact.shape or ()) for tensor in node.operands[len(found) :])]
 
 
-def carries(node: Node, axis: int) -> bool:
-    return any(axis in each for each in roles(node))
-
-
 def works_on_rows(node: Node) -> bool:
     """Whether it does the same to each row, where the rows lie along all axes but the last."""
     rows = list(range(len(node.outputs[0].fact.shape or ()) - 1))

@@ -4,6 +4,7 @@ Its importer and exporter drop or change parts of a model, so `view.Graph` build
 """
 
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -247,8 +248,7 @@ class Node(_ByIdentity, gs.Node):
     def current_proto(self) -> NodeProto:
         if not self.edited:
             return self.proto
-        proto = NodeProto()
-        proto.CopyFrom(self.proto)
+        proto = deepcopy(self.proto)
         proto.input[:] = [tensor.name for tensor in self.operands]
         proto.output[:] = [tensor.name for tensor in self.outputs]
         return proto

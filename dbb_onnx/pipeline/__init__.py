@@ -1,13 +1,9 @@
-"""The passes in order, and the choice among them. `driver` runs them."""
+"""The passes in order. `options` chooses among them, and `driver` runs them."""
 
-from collections.abc import Collection
-from difflib import get_close_matches
 from pkgutil import resolve_name
 
-from dbb_onnx.errors import InputError
-from dbb_onnx.graph.target import Target
 from dbb_onnx.passes.base import Pass
-from dbb_onnx.targets import DEFAULT, TARGETS
+from dbb_onnx.targets import TARGETS
 
 # Modules of `dbb_onnx.passes`. Where several passes know one operator, the first that matches is used.
 _ORDER = (
@@ -51,30 +47,5 @@ _ORDER = (
     "cleanup.declarations:ANNOTATE",
 )
 SIMPLIFICATIONS: list[Pass] = [resolve_name(f"dbb_onnx.passes.{name}") for name in _ORDER]
-_LOWERINGS = {each.name: each for target in TARGETS.values() for each in target.lowerings}
-PASSES = [*SIMPLIFICATIONS, *_LOWERINGS.values()]
-
-
-def select(
-    only: Collection[str] = (),
-    skip: Collection[str] = (),
-    extra: Collection[str] = (),
-    preset: str = "all",
-    target: str = DEFAULT,
-) -> tuple[list[Pass], Target]:
-    """The simplifications to run, and the target with just the lowerings to run."""
-    if target not in TARGETS:
-        raise InputError(f"There is no target named '{target}'; choose one of {', '.join(TARGETS)}.")
-    if preset not in ("all", "blocks"):
-        raise InputError(f"There is no preset named '{preset}'; choose all or blocks.")
-    names = [each.name for each in PASSES]
-    for name in (*only, *skip, *extra):
-        if name not in names:
-            hint = "".join(f"did you mean '{match}'? " for match in get_close_matches(name, names, 1))
-            raise InputError(f"There is no pass named '{name}'; {hint}`dbb-onnx passes` lists them.")
-    own = {each.name: each for each in TARGETS[target].lowerings}
-    usual = (each for each in (*SIMPLIFICATIONS, *own.values()) if each.default)
-    usual_names = [each.name for each in usual if not (preset == "blocks" and each.beyond_blocks)]
-    chosen = {*(only or usual_names), *extra} - set(skip)
-    lowerings = [each for name, each in (_LOWERINGS | own).items() if name in chosen]
-    return [each for each in SIMPLIFICATIONS if each.name in chosen], TARGETS[target]._replace(lowerings=lowerings)
+LOWERINGS = {each.name: each for target in TARGETS.values() for each in target.lowerings}
+PASSES = [*SIMPLIFICATIONS, *LOWERINGS.values()]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from dbb_onnx.checks.harness import Subject
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import SECONDS, Settings
 from dbb_onnx.checks.whole import compare_models
-from dbb_onnx.convert.plan import Conversions, Prepared
+from dbb_onnx.convert.plan import Prepared
 from dbb_onnx.convert.shapes import declare_outputs
 from dbb_onnx.convert.strip import strip
 from dbb_onnx.errors import InputError, VerificationError
@@ -26,11 +25,10 @@ from dbb_onnx.files.storage import is_external
 from dbb_onnx.files.writing import save, serialized_size
 from dbb_onnx.graph import Graph
 from dbb_onnx.graph.annotation import annotate
-from dbb_onnx.graph.context import Context, InputShapes
-from dbb_onnx.graph.target import Target
-from dbb_onnx.passes.base import Pass
+from dbb_onnx.graph.context import Context
 from dbb_onnx.passes.cleanup.declarations import ANNOTATE
 from dbb_onnx.pipeline.driver import Driver
+from dbb_onnx.pipeline.options import Options
 from dbb_onnx.report.record import Comparison, Counts, Verification
 from dbb_onnx.report.report import Report
 
@@ -42,31 +40,18 @@ class Result(NamedTuple):
     report: Report
 
 
-class Rewriting(NamedTuple):
-    passes: Sequence[Pass]
-    target: Target
-    users: Sequence[Pass]
-    keep: Sequence[str]
-    input_shapes: InputShapes
-    conversions: Conversions
-
-    @property
-    def all_passes(self) -> list[Pass]:
-        return [*self.users, *self.passes, *self.target.lowerings]
-
-
 class Job:
-    def __init__(self, model: ModelOrPath, rewriting: Rewriting, inputs: Inputs | None = None) -> None:
-        self.rewriting = rewriting
+    def __init__(self, model: ModelOrPath, options: Options, inputs: Inputs | None = None) -> None:
+        self.options = options
         self.original, self.storage = open_model(model)
         with self.storage.unchanged():
-            self.prepared = Prepared(self.original, self.storage, rewriting.conversions)
+            self.prepared = Prepared(self.original, self.storage, options.conversions)
         self.source = self.prepared.model
         self.feed: Feed = read_inputs(inputs, self.source)
         self.feeds: Feeds | None = None
         self._too_wide: set[Range] = set()
         self.shapes = {
-            **named(rewriting.input_shapes, self.source),
+            **named(options.input_shapes, self.source),
             **{name: array.shape for name, array in self.feed.items()},
         }
 
@@ -78,7 +63,7 @@ class Job:
         log.warning("Weights in external files are not loaded, so their nodes stay as they are; pass the model's path.")
 
     def view(self, model: ModelProto) -> Graph:
-        return Graph(model.graph, Context(model, self.storage, self.rewriting.keep, self.shapes, self.rewriting.target))
+        return Graph(model.graph, Context(model, self.storage, self.options.keep, self.shapes, self.options.target))
 
     def rewrite(self, recorder: Recorder | None = None, check: RegionCheck | None = None) -> Graph:
         def read() -> Graph:
@@ -86,8 +71,10 @@ class Job:
             self.feeds = Feeds(graph, self.feed) if check else None
             return graph
 
-        passes, target, users, *_ = self.rewriting
-        graph = Driver(passes, check, recorder, lowerings=target.lowerings, users=users).run(read)
+        options = self.options
+        graph = Driver(options.passes, check, recorder, lowerings=options.target.lowerings, users=options.users).run(
+            read
+        )
         if recorder:
             if self.source is not self.original:
                 recorder.report.before = count(Graph(self.original.graph, self._context_of(self.original)))
@@ -104,10 +91,10 @@ class Job:
         return Context(model, self.storage, input_shapes={name: shapes[name] for name in shapes if name in inputs})
 
     def build(self, graph: Graph, report: Report) -> Result:
-        model, wanted = graph.to_model(), self.rewriting.conversions
+        model, wanted = graph.to_model(), self.options.conversions
         if wanted.fix_shapes or wanted.from_tensors or wanted.to_tensors:
             declare_outputs(model, graph)
-        if ANNOTATE in self.rewriting.passes:
+        if ANNOTATE in self.options.passes:
             annotate(graph, model.graph, lambda: (self._input_bytes(), serialized_size(model)))
         report.conversions = self.prepared.sentences(model)
         if wanted.strip:  # only now, as the report names blocks by their metadata
@@ -115,12 +102,12 @@ class Job:
         return Result(model, report)
 
     def rewrite_and_verify(self, settings: Settings | None, explain: bool) -> Result:
-        recorder, verification = Recorder(self.rewriting.all_passes, explain), Verification()
+        recorder, verification = Recorder(self.options.all_passes, explain), Verification()
         graph = self.rewrite(recorder, RegionCheck(settings, verification) if settings else None)
         result = self.build(graph, recorder.report)
         result.report.verification = verification if settings else None
         self._verify(result, settings)  # before float16, whose tolerance would hide a wrong rewrite
-        if self.rewriting.conversions.dtype:
+        if self.options.conversions.dtype:
             result = self.in_float16(result, settings)
             self._verify(result, settings)
         return result
@@ -165,7 +152,7 @@ class Job:
     def _check_fixed_sizes(self, failed: Comparison, counts: Counts, settings: Settings) -> None:
         """If the original runs, but not at the sizes to fix, the result would not run at all."""
         reason = next(iter(failed.not_compared.values()), "")
-        if self.rewriting.conversions.fix_shapes and reason.startswith("the original does not"):
+        if self.options.conversions.fix_shapes and reason.startswith("the original does not"):
             original = Subject(self.original, self.storage, counts)
             feeds = Feeds(Graph.of(self.original, self.storage), {})
             if compare_models(original, original, settings, feeds)[0].compared:

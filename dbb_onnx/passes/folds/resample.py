@@ -32,34 +32,20 @@ def keeps_constants(node: Node) -> bool:
     return not (attributes.get("count_include_pad") and (overhangs or attributes.get("ceil_mode")))
 
 
-def keeps_channels(node: Node) -> bool:
-    """Whether a pool, mean or resize leaves the batch and the channels alone, in a tensor of the same rank."""
-    is_plain = node.attributes.get("keepdims", 1) and node.attributes.get("mode") != "cubic"
-    return bool(is_plain) and roles(node)[0][:2] == [0, 1]
-
-
 def pool_first(pool: Node, graph: Graph) -> Rewrite | None:
-    conv = pool.inputs[0].producer if keeps_channels(pool) and pool.inputs[0].only_reader else None
-    if not (
-        conv and (form := _pointwise(conv)) and _cost(form, pool, conv_first=False) < _cost(form, pool, conv_first=True)
-    ):
+    conv = pool.inputs[0].producer if pool.inputs[0].only_reader else None
+    if not (conv and (form := _gains_by_swapping(conv, pool, conv_first=False))):
         return None
     if form.biased and not keeps_constants(pool):
-        raise Refusal(
-            "it averages in zero padding, so moving it before the 1x1 Conv and its bias would change the border"
-        )
+        raise Refusal("it averages in zero padding, so moving it before the 1x1 Conv's bias would change the border")
     build = Builder(graph, pool.outputs[0], [conv, pool])
-    build.again(conv, {conv.inputs[0].name: build.again(pool, {pool.inputs[0].name: conv.inputs[0].name})})
-    return build.finish(channel_axis=1)
+    pooled = build.again(pool, {pool.inputs[0].name: conv.inputs[0].name})
+    return build.finish(build.again(conv, {conv.inputs[0].name: pooled}), channel_axis=1)
 
 
 def upsample_last(resize: Node, graph: Graph) -> Rewrite | None:
-    conv = resize.outputs[0].only_reader if keeps_channels(resize) else None
-    if not (
-        conv
-        and (form := _pointwise(conv))
-        and _cost(form, resize, conv_first=True) < _cost(form, resize, conv_first=False)
-    ):
+    conv = resize.outputs[0].only_reader
+    if not (conv and (form := _gains_by_swapping(conv, resize, conv_first=True))):
         return None
     if conv.outputs[0].fact.dtype == TensorProto.FLOAT16 and resize.attributes.get("mode", "nearest") != "nearest":
         raise Refusal("moving the 1x1 Conv before it could overflow float16")
@@ -69,9 +55,13 @@ def upsample_last(resize: Node, graph: Graph) -> Rewrite | None:
     return build.finish(channel_axis=1)
 
 
-def _pointwise(conv: Node) -> Form | None:
-    form = filter_form(conv) if conv.op == "Conv" else None
-    return form if form and windows.is_pointwise(form.terms[0].filter.window) else None
+def _gains_by_swapping(conv: Node, resample: Node, conv_first: bool) -> Form | None:
+    """The form of a 1x1 Conv, if the two nodes commute and are cheaper in this order."""
+    form, attributes = filter_form(conv) if conv.op == "Conv" else None, resample.attributes
+    if not (form and windows.is_pointwise(form.terms[0].filter.window) and roles(resample)[0][:2] == [0, 1]):
+        return None
+    is_plain = attributes.get("keepdims", 1) and attributes.get("mode") != "cubic"
+    return form if is_plain and _cost(form, resample, conv_first) < _cost(form, resample, not conv_first) else None
 
 
 def _cost(conv: Form, resample: Node, conv_first: bool) -> float:
