@@ -1,6 +1,8 @@
 """The block, `convert` and `export`."""
 
 import os
+from collections import Counter
+from functools import cache
 
 import onnx
 import pytest
@@ -9,11 +11,47 @@ import torch
 import torchvision
 from helpers import assert_close, ops, run
 from torch import nn
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from dbb_onnx import optimize
 from dbb_onnx.nn import DiverseBranchBlock, convert, export
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+cached_registry = cache(ONNXRegistry.from_torchlib)
+
+
+@pytest.fixture(autouse=True)
+def quick_exports(monkeypatch):
+    """The exporter spends a third of a small export on rebuilding its table of operators."""
+    monkeypatch.setattr(ONNXRegistry, "from_torchlib", staticmethod(cached_registry))
+
+
+class SideBySide(nn.ModuleList):
+    """So that several blocks share the fixed cost of one export."""
+
+    def forward(self, x):
+        return [block(x) for block in self]
+
+
+def narrow(create, **options):
+    """The network with an eighth of its channels and features. Counts that 8 does not divide stay."""
+
+    def eighth(count):
+        return count if count % 8 else count // 8
+
+    with torch.device("meta"):
+        net = create(**options)
+    for layer in net.modules():
+        for name in vars(layer).keys() & {"in_channels", "out_channels", "groups", "num_features"}:
+            setattr(layer, name, eighth(getattr(layer, name)))
+        for name, tensor in [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]:
+            small = torch.empty([*map(eighth, tensor.shape)], dtype=tensor.dtype)
+            setattr(layer, name, nn.Parameter(small) if isinstance(tensor, nn.Parameter) else small)
+        if hasattr(layer, "weight"):
+            layer.reset_parameters()
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)  # or the signal dies out in a deep network
+    return net
 
 
 def trained(module, x):
@@ -51,30 +89,31 @@ OPTIONS = [
 ]
 
 
-def assert_merges(block, conv, path, dynamo):
+def assert_merges(blocks, convs, path, dynamo):
     x = torch.randn(2, 8, 11, 12)
-    export(trained(block, x), x[:1], path, dynamic=True, dynamo=dynamo)
-    assert ops(onnx.load(path)).total() < 60
+    net = SideBySide(trained(block, x) for block in blocks)
+    export(net, x[:1], path, dynamic=True, dynamo=dynamo)
+    assert ops(onnx.load(path)).total() < 60 * len(blocks)
     merged = optimize(path, strict=True).model
-    assert ops(merged) == {"Conv": 1} | ({} if conv.padding_mode == "zeros" else {"Pad": 1})
+    assert ops(merged) == Counter(Conv=len(convs), Pad=sum(conv.padding_mode != "zeros" for conv in convs))
     for shape in ((3, 8, 9, 16), (1, 8, 30, 7)):
         x = torch.randn(shape)
-        assert block(x).shape == conv(x).shape
-        assert_close([block(x).detach().numpy()], run(merged, {"x": x.numpy()}))
+        assert [y.shape for y in net(x)] == [conv(x).shape for conv in convs]
+        assert_close([y.detach().numpy() for y in net(x)], run(merged, {"x": x.numpy()}))
 
 
-@pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript", "torch.export"])
-@pytest.mark.parametrize("arguments", CONVS, ids=str)
-def test_a_block_stands_in_for_a_conv_and_merges_into_one(arguments, dynamo, tmp_path):
-    arguments = {"in_channels": 8, "out_channels": 8, "kernel_size": 3} | arguments
-    assert_merges(DiverseBranchBlock(**arguments), nn.Conv2d(**arguments), tmp_path / "block.onnx", dynamo)
+@pytest.mark.parametrize(("cases", "dynamo"), [*(([each], False) for each in CONVS), (CONVS, True)])
+def test_a_block_stands_in_for_a_conv_and_merges_into_one(cases, dynamo, tmp_path):
+    cases = [{"in_channels": 8, "out_channels": 8, "kernel_size": 3} | each for each in cases]
+    blocks, convs = ([kind(**each) for each in cases] for kind in (DiverseBranchBlock, nn.Conv2d))
+    assert_merges(blocks, convs, tmp_path / "block.onnx", dynamo)
 
 
 @pytest.mark.parametrize("padding", [0, 1])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_every_variant_merges(options, padding, tmp_path):
     block = DiverseBranchBlock(8, 8, 3, padding=padding, **options)
-    assert_merges(block, nn.Conv2d(8, 8, 3, padding=padding), tmp_path / "block.onnx", dynamo=False)
+    assert_merges([block], [nn.Conv2d(8, 8, 3, padding=padding)], tmp_path / "block.onnx", dynamo=False)
 
 
 def test_the_inner_1x1_starts_as_the_identity():
@@ -144,7 +183,12 @@ def test_a_norm_goes_only_where_it_is_the_convs_own():
 
 @pytest.mark.parametrize(
     "create",
-    [Tricky, torchvision.models.resnet18, lambda: timm.create_model("mobilenetv2_035"), lambda: nn.Conv2d(3, 4, 3)],
+    [
+        Tricky,
+        lambda: narrow(torchvision.models.resnet18),
+        lambda: timm.create_model("test_efficientnet"),
+        lambda: nn.Conv2d(3, 4, 3),
+    ],
     ids=["tricky", "resnet18", "timm", "bare"],
 )
 def test_keeping_weights_keeps_the_function_and_every_branch_learns(create):

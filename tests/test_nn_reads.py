@@ -1,8 +1,10 @@
-"""`convert` leaves a Conv whose weights the model reads, and no other, whether or not the model can be traced."""
+"""`convert` leaves a Conv whose weights the model may read, whether or not the model can be traced."""
 
 from functools import partial
+from operator import attrgetter
 
 import pytest
+import timm
 import torch
 from helpers import warnings
 from test_nn import trained
@@ -10,8 +12,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from dbb_onnx.nn import DiverseBranchBlock, convert
-from dbb_onnx.nn.layers import AbsorbedNorm
+from dbb_onnx.nn import convert
 
 X = torch.randn(3, 4, 6, 6)
 
@@ -39,10 +40,10 @@ class Decoder(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, extra, can_trace=False):
+    def __init__(self, extra, can_trace=False, decoder=None):
         super().__init__()
         self.extra, self.can_trace = extra, can_trace
-        self.unit, self.decoder = Unit(), Decoder()
+        self.unit, self.decoder = Unit(), decoder
         self.layers = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1))
 
     def forward(self, x):
@@ -81,33 +82,36 @@ def by_a_write(model, x):
     return 0
 
 
-def only_describes(model, x):
-    weight = model.unit.conv.weight
-    return x.to(next(model.parameters()).device, weight.dtype) * weight.shape[0] + (model.layers[0].bias is None)
+def only_describes(self, x):
+    return x.to(next(self.parameters()).device, self.unit.conv.weight.dtype) * self.layers[0].bias.shape[0]
 
 
-ALL = {"unit.conv", "layers.0", "layers.1"}
+ALL, UNIT, LAYERS = {"unit.conv", "layers.0", "layers.1"}, {"unit.conv"}, {"layers.0", "layers.1"}
 READS = {
-    "directly": (lambda m, x: functional.conv2d(x, m.unit.conv.weight, padding=1), {"unit.conv"}),
-    "through data": (lambda m, x: m.unit.conv.weight.data.sum(), {"unit.conv"}),
-    "a bias": (lambda m, x: m.layers[-1].bias[0], {"layers.1"}),
-    "a missing bias": (lambda m, x: m.unit.conv.bias is None, {"unit.conv"}),
-    "a property": (lambda m, x: m.unit.kernel.sum(), {"unit.conv"}),
-    "a child's method": (lambda m, x: m.unit.size(), {"unit.conv"}),
-    "a function": (lambda m, x: size_of(layer=m.layers[0]), {"layers.0"}),
-    "a partial": (lambda m, x: partial(size_of, m.layers[0])(), {"layers.0"}),
-    "map": (lambda m, x: sum(map(size_of, m.layers)), {"layers.0", "layers.1"}),
-    "another module": (lambda m, x: m.decoder(x, m.layers[0]), {"layers.0"}),
-    "getattr": (lambda m, x: getattr(m.unit, "co" + "nv").weight.sum(), {"unit.conv"}),
-    "parameters": (lambda m, x: sum(each.sum() for each in m.layers.parameters()), {"layers.0", "layers.1"}),
-    "a state dict": (lambda m, x: m.unit.state_dict()["conv.weight"].sum(), {"unit.conv"}),
-    "a path": (lambda m, x: m.get_parameter("layers.0.weight").sum(), {"layers.0"}),
-    "a loop": (by_a_loop, {"layers.0", "layers.1"}),
-    "a closure": (by_a_closure, {"layers.1"}),
-    "recursion": (by_recursion, ALL),
-    "a write": (by_a_write, {"layers.0"}),
-    "a norm's": (lambda m, x: m.unit.bn.running_var.sum(), set()),
+    "directly": (lambda self, x: functional.conv2d(x, self.unit.conv.weight, padding=1), UNIT),
+    "through data": (lambda self, x: self.unit.conv.weight.data.sum(), UNIT),
+    "a bias": (lambda self, x: self.layers[-1].bias[0], LAYERS),
+    "a missing bias": (lambda self, x: self.unit.conv.bias is None, UNIT),
+    "a property": (lambda self, x: self.unit.kernel.sum(), UNIT),
+    "a child's method": (lambda self, x: self.unit.size(), UNIT),
+    "parameters": (lambda self, x: sum(each.sum() for each in self.layers.parameters()), LAYERS),
+    "a norm's": (lambda self, x: self.unit.bn.running_var.sum(), set()),
     "descriptions": (only_describes, set()),
+    # These do not spell out the layer, so they leave each Conv that the code can name.
+    "a choice": (lambda self, x: (self.unit.conv if self.training else self.unit.bn).weight.sum(), ALL),
+    "a function": (lambda self, x: size_of(layer=self.layers[0]), LAYERS),
+    "a partial": (lambda self, x: partial(size_of, self.layers[0])(), LAYERS),
+    "map": (lambda self, x: sum(map(size_of, self.layers)), LAYERS),
+    "another module": (lambda self, x: self.decoder(x, self.layers[0]), LAYERS),
+    "getattr": (lambda self, x: getattr(self.unit, "co" + "nv").weight.sum(), ALL),
+    "a state dict": (lambda self, x: self.unit.state_dict()["conv.weight"].sum(), UNIT),
+    "a string": (lambda self, x: attrgetter("weight")(self.layers[0]).sum(), LAYERS),
+    "a key": (lambda self, x: {"weight": 2}["weight"], set()),
+    "a path": (lambda self, x: self.get_parameter("layers.0.weight").sum(), ALL),
+    "a loop": (by_a_loop, LAYERS),
+    "a closure": (by_a_closure, LAYERS),
+    "recursion": (by_recursion, ALL),
+    "a write": (by_a_write, LAYERS),
 }
 
 
@@ -119,7 +123,7 @@ def left(model):
 @pytest.mark.parametrize("way", READS)
 def test_what_is_read_is_left(way, can_trace, caplog):
     extra, expected = READS[way]
-    model = Model(extra, can_trace)
+    model = Model(extra, can_trace, Decoder() if way == "another module" else None)
     converted = convert(model)
     assert left(converted) == expected
     assert len(warnings(caplog)) == len(expected)
@@ -134,7 +138,13 @@ def test_a_read_in_a_base_class_or_a_hook_is_found():
 
     model = Derived(READS["a bias"][0])
     model.unit.register_forward_hook(lambda unit, arguments, result: result * unit.size())
-    assert left(convert(model)) == {"layers.1", "unit.conv"}
+    assert left(convert(model)) == ALL
+
+
+@pytest.mark.parametrize("name", ["test_byobnet", "test_convnext", "test_efficientnet", "test_resnet", "test_vit2"])
+def test_nothing_is_left_in_an_ordinary_network(name, caplog):
+    convert(nn.Sequential(nn.Conv2d(3, 3, 3), timm.create_model(name)))
+    assert not warnings(caplog)
 
 
 def test_a_tied_weight_stays_tied():
@@ -145,7 +155,7 @@ def test_a_tied_weight_stays_tied():
     assert converted.layers[1].weight is converted.layers[0].weight
 
 
-def test_without_a_source_every_conv_that_is_named_is_left():
+def test_a_read_is_found_without_a_source():
     scope = {}
     exec("def forward(self, x): return self.unit.conv.weight if x.sum() > 0 else x", scope)
     assert left(convert(type("Typed", (Model,), scope)(None))) == {"unit.conv"}
@@ -157,5 +167,4 @@ def test_a_checkpoint_with_a_block_where_a_conv_is_now_left_loads(keep_weights):
     source = trained(convert(Model(only_describes, True), keep_weights), X)
     source.extra, target = extra, convert(Model(extra, True), keep_weights)
     target.load_state_dict(source.state_dict())
-    assert (type(target.unit.conv), type(target.unit.bn)) == (DiverseBranchBlock, AbsorbedNorm)
     assert torch.equal(target.eval()(X), source(X))

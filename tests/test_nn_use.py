@@ -7,7 +7,7 @@ import timm
 import torch
 import torchvision
 from helpers import assert_close, ops, run, warnings
-from test_nn import OPTIONS, trained
+from test_nn import OPTIONS, SideBySide, quick_exports, trained  # noqa: F401
 from torch import nn
 from torch.nn.utils import prune
 
@@ -30,20 +30,20 @@ def blocks(model):
     return [module for module in model.modules() if isinstance(module, DiverseBranchBlock)]
 
 
-@pytest.mark.parametrize("arguments", GEOMETRIES, ids=str)
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("axes", [1, 2, 3])
-def test_the_block_its_merged_module_and_its_optimized_export_agree(axes, preset, arguments, tmp_path):
+def test_the_block_its_merged_module_and_its_optimized_export_agree(axes, preset, tmp_path):
     x = torch.randn(2, 4, *(7, 8, 9)[:axes])
-    block = trained(DiverseBranchBlock(4, 4, (3,) * axes, branches=preset, **arguments), x)
-    export(block, x, tmp_path / "block.onnx", dynamic=True, dynamo=preset == "dbb")
-    optimized, conv = optimize(tmp_path / "block.onnx", strict=True).model, merge(block)
-    assert type(conv) is (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1]
-    assert preset == "light" or ops(optimized)["Conv"] == 1
+    net = SideBySide(trained(DiverseBranchBlock(4, 4, (3,) * axes, branches=preset, **each), x) for each in GEOMETRIES)
+    dynamo = preset == "dbb" and axes != 2  # test_nn.py gives torch.export the blocks of two axes
+    export(net, x, tmp_path / "net.onnx", dynamic=True, dynamo=dynamo)
+    optimized, convs = optimize(tmp_path / "net.onnx", strict=True).model, merge(net)
+    assert {type(conv) for conv in convs} == {(nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1]}
+    assert preset == "light" or ops(optimized)["Conv"] == len(net)
     x = torch.randn(3, 4, *(10, 5, 6)[:axes])
-    torch.testing.assert_close(conv(x), block(x))
-    torch.testing.assert_close(torch.jit.script(block)(x), block(x))
-    assert_close([block(x).detach().numpy()], run(optimized, {"x": x.numpy()}))
+    torch.testing.assert_close(convs(x), net(x))
+    torch.testing.assert_close([torch.jit.script(block)(x) for block in net], net(x))
+    assert_close([y.detach().numpy() for y in net(x)], run(optimized, {"x": x.numpy()}))
 
 
 def test_merge_keeps_the_type_and_leaves_the_model_alone():
@@ -62,7 +62,9 @@ def test_merge_is_exact_and_runs_no_layer(axes, options, monkeypatch):
     x = torch.randn(2, 4, *[9] * axes, dtype=torch.float64)
     for arguments in GEOMETRIES + others:
         arguments = {"in_channels": 4, "out_channels": 4, "kernel_size": (3,) * axes} | arguments
-        block = trained(DiverseBranchBlock(**arguments, **options, dtype=x.dtype), x)
+        block = DiverseBranchBlock(**arguments, **options, dtype=x.dtype).eval()
+        for tensor in filter(torch.is_floating_point, block.state_dict().values()):
+            tensor.uniform_(*((0.5, 1.5) if tensor.ndim == 1 else (-0.5, 0.5)))
         with monkeypatch.context() as patch:
             patch.setattr(nn.Sequential, "forward", None)
             conv = merge(block)
@@ -216,10 +218,10 @@ def test_nothing_to_convert_is_said(caplog):
     assert "nothing to convert" in warnings(caplog)[0]
 
 
-@pytest.mark.parametrize("create", [Unit, KeepsItsNormFrozen])
+@pytest.mark.parametrize(("create", "branches"), [(Unit, "dbb"), (Unit, "light"), (KeepsItsNormFrozen, "dbb")])
 @pytest.mark.parametrize("through_data", [False, True])
-def test_code_that_folds_a_norm_into_a_conv_is_right(create, through_data):
-    model = trained(convert(create()), X)
+def test_code_that_folds_a_norm_into_a_conv_is_right(create, branches, through_data):
+    model = trained(convert(create(), keep_weights=branches == "dbb", branches=branches), X)
     block, norm, expected = model.conv, model.bn, model(X)
     statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
     weight, bias = nn.utils.fuse_conv_bn_weights(block.weight, block.bias, *statistics)

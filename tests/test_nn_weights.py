@@ -7,23 +7,26 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close, run
-from test_nn import trained
+from test_nn import quick_exports, trained  # noqa: F401
 from torch import nn
 from torch.nn import functional, init
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from dbb_onnx.nn import DiverseBranchBlock, export, merge
+from dbb_onnx.nn import DiverseBranchBlock, convert, export, merge
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = torch.randn(3, 4, 7, 7, dtype=torch.float64)
 
 
-@pytest.fixture
-def block():
+@pytest.fixture(scope="module")
+def original():
     torch.manual_seed(0)
-    block = trained(DiverseBranchBlock(4, 4, 3, padding=1, dtype=X.dtype), X)
-    block.zero_grad()
-    return block
+    return trained(DiverseBranchBlock(4, 4, 3, padding=1, dtype=X.dtype), X)
+
+
+@pytest.fixture
+def block(original):
+    return copy.deepcopy(original)
 
 
 class Doubled(torch.autograd.Function):
@@ -56,7 +59,6 @@ ACTS_AS_ON_A_CONV = [
     "m.bias.data += 1e-9",
     "m.bias.data[[0, 3]] = 1",
     "m.bias.data.view(2, -1).T[0].zero_()",
-    "m.bias.data.view(torch.int64).zero_()",
     "m.bias.data.apply_(abs)",
     "m.weight.detach().cpu().double().contiguous().flatten(1)[1].mul_(2)",
     "m.weight.data[m.weight.data < 0] = 0",
@@ -70,11 +72,11 @@ ACTS_AS_ON_A_CONV = [
     "with torch.no_grad(): m.weight *= 2; m.bias[1:].clamp_(min=0)",
     "with torch.inference_mode(): m.weight[0].zero_(); result = m.weight.sum()",
     "m.weight = nn.Parameter(m.weight * 2, requires_grad=False); result = m.weight.requires_grad",
-    "old = m.weight.data; m.weight.data = old * 2; result = m(X); m.weight.data = old",
-    "old = m.bias; m.bias = nn.Parameter(old + 1); result = m(X); old.data[0] = 7; m.bias = old",
-    "bias, view = m.bias, m.bias.data[1:]; bias.data += 1; bias.data = bias.data * 2; view += 1; result = bias, view",
+    "old = m.weight.data.clone(); m.weight.data = old * 2; result = m(X); m.weight.data = old",
+    "bias = m.bias; bias.data += 1; bias.data = bias.data * 2; m.weight.data = m.weight * 2; result = bias",
     "m.weight.requires_grad = True; m.bias.requires_grad_()",
     "m.requires_grad_(False); m.weight.requires_grad = False; m.weight.zero_(); result = m.bias.requires_grad",
+    "result = m.weight.data.is_leaf, m.bias.detach().grad, hasattr(m, 'running_var')",
     "result = m.bias.detach()[1:]; m.bias.data.add_(1)",
     "result = m.weight.data.clone(); m.weight.data.zero_(); result += 1",
     "result = copy.deepcopy(m.weight), pickle.loads(pickle.dumps(m.bias.data[1:])); m.bias.data.zero_()",
@@ -85,8 +87,7 @@ ACTS_AS_ON_A_CONV = [
     "result = torch.tensor(m.weight), torch.as_tensor(m.bias), torch.cat([m.bias, m.bias]), torch.zeros_like(m.bias)",
     "result = torch.jit.trace(lambda x: 2 * x, X)(m.weight.data)",
     "result = torch.vmap(lambda x: functional.conv2d(x, m.weight, m.bias))(X)",
-    "w = m.weight.detach().requires_grad_(); (w.flatten() ** 2).sum().backward(); result = w.grad",
-    "w = nn.Parameter(m.weight.data); w.square().sum().backward(); torch.optim.Adam([w]).step()",
+    "w = m.weight.detach().clone().requires_grad_(); (w.flatten() ** 2).sum().backward(); result = w.grad",
     "other = nn.Conv2d(4, 4, 3); other.weight.data, other.bias.data = m.weight, m.bias.data; result = other(X)",
     "other = nn.Conv2d(4, 4, 3).double(); other.load_state_dict({'weight': m.weight, 'bias': m.bias}); result = other(X)",
 ]
@@ -105,6 +106,9 @@ REFUSED = [
     "m.weight.requires_grad = False",
     "m.bias.requires_grad_(False)",
     "m.weight.detach_()",
+    "m.weight.detach().requires_grad_()",
+    "nn.Parameter(m.weight.data)",
+    "m.bias.data.view(torch.int64).zero_()",
     "m.get_parameter('weight').requires_grad_(requires_grad=False)",
     "m.weight.grad",
     "m.weight.grad = None",
@@ -185,15 +189,43 @@ def test_a_write_that_no_branch_can_take_is_refused(block):
         block.weight.data[1:].fill_(1)
 
 
-def test_a_write_past_a_hook_is_checked(block):
-    handle = block.branches[0].register_forward_hook(lambda module, arguments, result: 2 * result)
+def test_a_write_past_a_hook_is_refused(block):
+    block.branches[0].register_forward_hook(lambda module, arguments, result: 2 * result)
     before = block(X)
     with pytest.raises(RuntimeError, match="merge"):
         init.ones_(block.weight)
     assert torch.equal(block(X), before)
-    handle.remove()
-    block.branches[0].register_forward_hook(lambda module, arguments, result: None)
-    torch.testing.assert_close(init.ones_(block.weight), torch.ones(4, 4, 3, 3, dtype=X.dtype))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "old = m.weight.data; m.weight.data = old * 2; m.weight.data = old",
+        "old = m.bias; m.bias = nn.Parameter(old + 1); m.bias = old",
+        "view = m.bias.data[1:]; m.bias.data = m.bias.data * 2; view += 1",
+    ],
+)
+def test_a_tensor_from_before_an_assignment_is_refused(code, block):
+    with pytest.raises(RuntimeError, match=r"assigned since.*merge"):
+        execute(code, block)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "init.zeros_(m.weight)",
+        "m.bias.data[2:] = 1",
+        "m.running_var.mul_(2)",
+        "m.running_mean = torch.ones(4)",
+        "m.weight = nn.Parameter(torch.zeros(4))",
+        "m.weight.requires_grad = False",
+    ],
+)
+def test_the_stand_in_for_an_absorbed_norm_refuses_writes(code):
+    norm = convert(nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)))[1]
+    with pytest.raises(RuntimeError, match="merge"):
+        execute(code, norm)
+    assert (norm.weight.tolist(), norm.running_mean.tolist()) == ([1] * 4, [0] * 4)
 
 
 def test_a_block_keeps_its_guards_when_copied(block):

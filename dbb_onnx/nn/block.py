@@ -13,9 +13,9 @@ from torch.nn import functional
 from dbb_onnx.nn import checkpoints
 from dbb_onnx.nn.composition import can_compose, compose
 from dbb_onnx.nn.layers import FAMILIES, DilatedMean, Family, NearIdentity, RingOfBias, geometry
-from dbb_onnx.nn.readout import assign, readout
-from dbb_onnx.nn.refusals import ROLES, NoParameters, refusal
+from dbb_onnx.nn.readout import ComputedWeights
 from dbb_onnx.nn.response import measure
+from dbb_onnx.nn.writing import shift
 
 BRANCHES = ("kxk", "1x1", "1x1-kxk", "1x1-avg", "1xk", "kx1", "identity")
 PRESETS = {
@@ -28,7 +28,7 @@ Sizes = int | tuple[int, ...]
 Sides = list[tuple[int, int]]  # the padding before and after each axis
 
 
-class DiverseBranchBlock(nn.Module):
+class DiverseBranchBlock(ComputedWeights):
     """Stands in for a Conv and the BatchNorm after it, and takes the Conv's arguments.
 
     Args:
@@ -63,7 +63,6 @@ class DiverseBranchBlock(nn.Module):
         hidden_channels: int | None = None,
     ) -> None:
         super().__init__()
-        self._parameters = NoParameters()
         if border not in ("fill", "pad"):
             raise ValueError(f"border must be 'fill' or 'pad', not {border!r}")
         axes = len(kernel_size) if isinstance(kernel_size, Sequence) else 2
@@ -107,14 +106,14 @@ class DiverseBranchBlock(nn.Module):
         conv: nn.Module = self.family.conv(**geometry(self), device="meta")
         learns = any(parameter.requires_grad for parameter in self.parameters())
         with torch.inference_mode(False), torch.no_grad():
-            for role, values in self._merged().items():
+            for role, values in self._values().items():
                 conv.register_parameter(role, nn.Parameter(values, learns))
         vars(conv).update(
             {name: copy.copy(hooks) for name, hooks in vars(self).items() if name.startswith("_forward_")}
         )
         return conv.train(self.training)
 
-    def _merged(self) -> dict[str, Tensor]:
+    def _values(self) -> dict[str, Tensor]:
         """The weight and bias of that Conv."""
         like = next(self.parameters())
         dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
@@ -124,34 +123,17 @@ class DiverseBranchBlock(nn.Module):
             weight, bias = measure(self, [before for before, _ in self._zeros], dtype)
         return {"weight": weight.to(like).contiguous(), "bias": bias.to(like).contiguous()}
 
+    def _write(self, role: str, old: Tensor, new: Tensor) -> None:
+        shift(self, role, old, new)
+
     @property
     def weight(self) -> Tensor:
         """The merged Conv's. Each use acts as on that Conv, or raises an error."""
-        return readout(self, "weight", (self.out_channels, self.in_channels // self.groups, *self.kernel_size))
+        return self._readout("weight", (self.out_channels, self.in_channels // self.groups, *self.kernel_size))
 
     @property
     def bias(self) -> Tensor:
-        return readout(self, "bias", (self.out_channels,))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ROLES:
-            assign(self, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        if name in ROLES:
-            raise refusal(name, "it cannot be removed")
-        super().__delattr__(name)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Earlier releases pickled a plain dict."""
-        super().__setstate__(state | {"_parameters": NoParameters(state["_parameters"])})  # type: ignore[no-untyped-call]
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if name in ROLES:
-            raise refusal(name, "it cannot become a parameter")
-        super().register_parameter(name, param)
+        return self._readout("bias", (self.out_channels,))
 
     @property
     def family(self) -> Family:

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dbb_onnx.nn.readout import ComputedWeights
+from dbb_onnx.nn.refusals import refusal
+
 
 class Family(NamedTuple):
     conv: Any
@@ -137,7 +140,7 @@ class FixedNorm(nn.Module):
         return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 
 
-class AbsorbedNorm(nn.Identity):
+class AbsorbedNorm(ComputedWeights, nn.Identity):
     """Stands where a BatchNorm was. To code that folds it into the Conv before, it reads as one that does nothing."""
 
     __jit_unused_properties__ = ("weight", "running_var", "bias", "running_mean")
@@ -148,12 +151,14 @@ class AbsorbedNorm(nn.Identity):
         self.num_features, self.eps = channels, 0.0
         self.register_buffer("like", like.new_empty(0), persistent=False)  # follows the model's type and device
 
-    @property
-    def weight(self) -> Tensor:
-        return self.like.new_ones(self.num_features)
+    def _values(self) -> dict[str, Tensor]:
+        ones, zeros = self.like.new_ones(self.num_features), self.like.new_zeros(self.num_features)
+        return {"weight": ones, "bias": zeros, "running_mean": zeros, "running_var": ones}
 
-    @property
-    def bias(self) -> Tensor:
-        return self.like.new_zeros(self.num_features)
+    def _write(self, role: str, old: Tensor, new: Tensor) -> None:
+        raise refusal("the block before this BatchNorm has absorbed it", "Change it before convert")
 
-    running_var, running_mean = weight, bias
+    weight = property(lambda self: self._readout("weight", (self.num_features,)))
+    bias = property(lambda self: self._readout("bias", (self.num_features,)))
+    running_mean = property(lambda self: self._readout("running_mean", (self.num_features,)))
+    running_var = property(lambda self: self._readout("running_var", (self.num_features,)))

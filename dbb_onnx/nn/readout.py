@@ -1,21 +1,22 @@
-"""A block's `weight` and `bias`: those of its merged Conv, for code that takes the block for a Conv.
+"""A `weight` or `bias` that is computed on demand, for code that takes a block for a Conv.
 
-Each operation on one is lent a freshly merged tensor, and what it changes there goes to the block.
-A result that shares that tensor's memory is a `Readout` too, so that no write ends in a copy.
+Each operation on one is lent a fresh tensor, and what it changes there goes to the module. A result that shares that
+tensor's memory is a `Readout` too, so that no write ends in a copy. A use that cannot work this way is refused.
 """
 
+from itertools import chain
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.jit._trace import is_tracing
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dbb_onnx.nn.refusals import ReadOnlyArray, refusal
-from dbb_onnx.nn.writing import parameters_behind, shift
+from dbb_onnx.nn.refusals import NoParameters, ReadOnlyArray, refusal
 
+ROLES = {"weight", "bias", "running_mean", "running_var"}
 # Attributes and methods of a tensor that do not depend on its values.
 DESCRIPTIONS = {
     *("dtype", "device", "layout", "shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "element_size"),
@@ -23,49 +24,71 @@ DESCRIPTIONS = {
     *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
 AUTOGRAD = {
-    *("requires_grad_", "detach_", "is_leaf", "grad_fn", "grad", "_grad", "retain_grad", "retains_grad", "backward"),
+    *("detach_", "is_leaf", "grad_fn", "grad", "_grad", "retain_grad", "retains_grad", "backward"),
     *("register_hook", "register_post_accumulate_grad_hook"),
 }
 MEMORY = {"data_ptr", "storage", "untyped_storage", "_typed_storage", "share_memory_", "set_", "__dlpack__"}
-PLAIN_COPIES = {"__deepcopy__", "__reduce_ex__", "__repr__", "__format__", "tolist"}
-_ALIVE: WeakValueDictionary[int, "Readout"] = WeakValueDictionary()  # by `id`
+ON_A_COPY = {"__deepcopy__", "__reduce_ex__", "__repr__", "__format__", "tolist", "numpy", "__array__"}
 
 
-def readout(block: Any, role: str, shape: tuple[int, ...]) -> Tensor:
-    """`role` is "weight" or "bias"."""
-    if torch.compiler.is_compiling() or is_tracing() or torch._C._are_functorch_transforms_active():  # type: ignore[no-untyped-call]
-        return _merged(block, role).reshape(shape)  # the TorchScript exporter needs a kernel's shape spelled out
-    with torch.no_grad():  # torch.fx may ask only for a description
-        values = next(block.parameters()).new_zeros(shape) if is_fx_symbolic_tracing() else _merged(block, role)
-    learns = any(parameter.requires_grad for parameter in parameters_behind(block, role))
-    return Readout(Source(block, role, is_whole=True, has_gradient=learns), values)
+class ComputedWeights(nn.Module):
+    """A module whose `weight` and `bias` are readouts."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._parameters, self._assignments = NoParameters(), dict.fromkeys(ROLES, 0)
 
-def assign(block: Any, role: str, value: Tensor | None) -> None:
-    """`block.weight = value`, which copies the values."""
-    target = getattr(block, role)
-    if type(value) is Readout and value.source.is_whole:
-        if value.source.follows(block, role):  # the last step of `block.weight *= 2`
-            return
-        raise refusal(role, "it cannot be tied to another", "Assign a clone()")
-    if value is None or value.shape != target.shape:
-        raise refusal(role, f"it can be given only a tensor of shape {tuple(target.shape)}")
-    _replace(block, role, value, keeps_parameter=False)
-    if isinstance(value, nn.Parameter) and value.requires_grad != target.requires_grad:
-        for parameter in parameters_behind(block, role):
-            parameter.requires_grad_(value.requires_grad)
+    def _values(self) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _write(self, role: str, old: Tensor, new: Tensor) -> None:
+        raise NotImplementedError
+
+    def _behind(self, role: str) -> list[nn.Parameter]:
+        """The layers' biases for the bias, and all their other parameters for the weight."""
+        return [each for name, each in self.named_parameters() if name.endswith(".bias") == (role == "bias")]
+
+    def _readout(self, role: str, shape: tuple[int, ...]) -> Tensor:
+        if torch.compiler.is_compiling() or is_tracing() or torch._C._are_functorch_transforms_active():  # type: ignore[no-untyped-call]
+            return self._values()[role].reshape(shape)  # the TorchScript exporter needs a kernel's shape spelled out
+        like = next(chain(self.parameters(), self.buffers()))
+        with torch.no_grad():  # torch.fx may ask only for a description
+            values = like.new_zeros(shape) if is_fx_symbolic_tracing() else self._values()[role]
+        learns = any(parameter.requires_grad for parameter in self._behind(role))
+        return Readout.of(Source(self, role, self._assignments[role], is_whole=True, has_gradient=learns), values)
+
+    @torch.no_grad()
+    def _assign(self, role: str, value: Tensor | None) -> None:
+        old = self._values()[role]
+        if value is None or value.shape != old.shape:
+            raise refusal(f"`{role}` can be given only a tensor of shape {tuple(old.shape)}")
+        if type(value) is Readout and value.source.module is self and value.equal(old):
+            return  # the last step of `weight *= 2`
+        if type(value) is Readout and value.source.is_whole:
+            raise refusal(f"`{role}` cannot be tied to another", "Assign a clone()")
+        _write_back(self, role, old, value.to(old.device, copy=True))
+        self._assignments[role] += 1
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ROLES or not hasattr(type(self), name):
+            return super().__setattr__(name, value)
+        self._assign(name, value)
+        if type(value) is nn.Parameter and value.requires_grad != getattr(self, name).requires_grad:
+            for parameter in self._behind(name):
+                parameter.requires_grad_(value.requires_grad)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases pickled a plain dict, and counted no assignments."""
+        state = {"_assignments": dict.fromkeys(ROLES, 0)} | state
+        super().__setstate__(state | {"_parameters": NoParameters(state["_parameters"])})  # type: ignore[no-untyped-call]
 
 
 class Source(NamedTuple):
-    block: Any
+    module: ComputedWeights
     role: str
+    assignments: int  # how many the role had had when this was taken
     is_whole: bool  # the attribute itself, and no view of it
-    has_gradient: bool  # which flows to the branches
-    dtype: torch.dtype | None = None  # of a view that reads the bits as another type
-    former: Tensor | None = None  # what the block had, if it has been assigned another tensor since
-
-    def follows(self, block: Any, role: str) -> bool:
-        return self.block is block and self.role == role and self.former is None
+    has_gradient: bool  # which flows to the module's parameters
 
 
 class _ReadoutType(torch._C._TensorMeta):
@@ -78,52 +101,52 @@ class Readout(Tensor, metaclass=_ReadoutType):
     source: Source
 
     @staticmethod
-    def __new__(cls: Any, source: Source, values: Tensor) -> Any:
+    def of(source: Source, values: Tensor) -> "Readout":
         """`values` are kept because `other.data = readout` takes a tensor's memory without asking it."""
-        self = Tensor._make_subclass(cls, values)
-        vars(self).update(source=source, _is_param=source.is_whole)  # the flag makes it pass for a Parameter
-        _ALIVE[id(self)] = self
+        readout = Tensor._make_subclass(Readout, values)
+        vars(readout).update(source=source, _is_param=source.is_whole)  # the flag makes it pass for a Parameter
         if source.has_gradient:
             # A gradient arrives here only from code that Python does not see, and would go no further.
             with torch._C.DisableTorchFunctionSubclass():
-                self.requires_grad_().register_hook(_refuse_gradient)
-        return self
-
-    def __init__(self, *_: Any) -> None:
-        pass
+                Tensor.requires_grad_(readout).register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
+        return readout
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self.source.is_whole and not hasattr(Tensor, name):
-            raise refusal(self.source.role, f"it cannot keep the attribute {name!r}")
-        super().__setattr__(name, value)
+        if name == "data":
+            _set_data(self, value)
+        elif name == "requires_grad":
+            self.requires_grad_(value)
+        elif self.source.is_whole and not hasattr(Tensor, name):
+            raise refusal(f"it cannot keep the attribute {name!r}")
+        else:
+            super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Readout":
+        """Only if that changes nothing."""
+        holders = self.source.module._behind(self.source.role) if self.source.is_whole else [self]
+        if {each.requires_grad for each in holders} != {requires_grad}:
+            raise refusal("`requires_grad` cannot be set alone", "Call requires_grad_ on the whole block or a clone()")
+        return self
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        method = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if method in ("__get__", "__set__") else method
-        readouts = [each for each in tree_leaves((args, kwargs)) if type(each) is Readout]
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            name = func.__self__.__name__
+        if name in MEMORY:
+            raise refusal(f"it has no memory of its own for `{name}`", "Use its clone()")
+        sources = [each.source for each in tree_leaves((args, kwargs)) if type(each) is Readout]
+        if name in AUTOGRAD and any(each.is_whole or each.has_gradient for each in sources):
+            raise refusal(f"it is no parameter, and has no `{name}`", "Use block.parameters()")
         with torch._C.DisableTorchFunctionSubclass():
-            if not readouts or (name in DESCRIPTIONS and method != "__set__"):
-                return func(*args, **kwargs)
-            first = readouts[0]
-            if name in MEMORY:
-                raise refusal(first.source.role, f"it has no memory of its own for `{name}`", "Use its clone()")
-            if name in AUTOGRAD or name == "requires_grad":
-                return _use_autograd(name, func, readouts, args, kwargs)
-            if (name, method) == ("data", "__set__") and first is args[0]:
-                return _set_data(*args)
-            if name in ("numpy", "__array__"):
-                values = _lend(first, False).value.requires_grad_(first.requires_grad and torch.is_grad_enabled())
-                return ReadOnlyArray.of(func(values, *args[1:], **kwargs))
-            if name in PLAIN_COPIES:
-                plain = _plain_copy(first)
-                return plain if name == "__deepcopy__" else getattr(plain, name)(*args[1:])
-            if torch.is_grad_enabled() and any(map(_learns_by_itself, readouts)):
-                # Autograd must see that tensor itself, so its values are lent later, by `__torch_dispatch__`.
-                args, kwargs = tree_map(_with_branches_gradient, (args, kwargs))
-                return func(*args, **kwargs)
-            return _run(func, args, kwargs, torch.is_grad_enabled())
+            if name in DESCRIPTIONS or name in AUTOGRAD:
+                return func(*args, **kwargs or {})
+            if name in ON_A_COPY:
+                values = _lend(args[0], False).value.clone()
+                plain = nn.Parameter(values, args[0].requires_grad) if isinstance(args[0], nn.Parameter) else values
+                result = repr(plain) if name == "__repr__" else getattr(plain, name)(*args[1:], **kwargs or {})
+                return ReadOnlyArray.of(result) if isinstance(result, np.ndarray) else result
+            return _run(func, args, kwargs or {}, torch.is_grad_enabled())
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -134,111 +157,60 @@ class Readout(Tensor, metaclass=_ReadoutType):
 
 class _Loan(NamedTuple):
     readout: Readout
-    original: Tensor  # the whole merged tensor
+    original: Tensor  # the whole tensor
     whole: Tensor  # a copy, which the operation may change
     value: Tensor  # the readout's part of that copy
 
 
-def _merged(block: Any, role: str) -> Tensor:
-    merged: Tensor = block._merged()[role]
-    return merged
-
-
 def _lend(readout: Readout, with_gradient: bool) -> _Loan:
-    source = readout.source
+    module, role, assignments, _, has_gradient = readout.source
     if is_fx_symbolic_tracing():
-        raise refusal(source.role, "torch.fx cannot trace its values")
-    with torch.set_grad_enabled(with_gradient and source.has_gradient):
-        original = _merged(source.block, source.role) if source.former is None else source.former
+        raise refusal("torch.fx cannot trace its values")
+    if assignments != module._assignments[role]:  # on a Conv, it would have kept the old values
+        raise refusal(f"`{role}` has been assigned since this tensor was taken", "Keep a clone()")
+    with torch.set_grad_enabled(with_gradient and has_gradient):
+        original = module._values()[role]
         whole = original.clone(memory_format=torch.contiguous_format)
-        bits = whole.flatten().view(source.dtype) if source.dtype else whole
-        value = bits.as_strided(readout.shape, readout.stride(), readout.storage_offset())
+        value = whole.as_strided(readout.shape, readout.stride(), readout.storage_offset())
     return _Loan(readout, original.detach(), whole.detach(), value)
 
 
 def _run(func: Any, args: Any, kwargs: Any, with_gradient: bool) -> Any:
-    readouts = {id(each): each for each in tree_leaves((args, kwargs)) if type(each) is Readout}
-    loans = {key: _lend(each, with_gradient) for key, each in readouts.items()}
-    args, kwargs = tree_map(lambda each: loans[id(each)].value if id(each) in loans else each, (args, kwargs))
+    loans = {id(each): _lend(each, with_gradient) for each in tree_leaves((args, kwargs)) if type(each) is Readout}
+    args, kwargs = tree_map_only(Tensor, lambda x: loans[id(x)].value if id(x) in loans else x, (args, kwargs))
     result = func(*args, **kwargs)
-    for loan in loans.values():
-        _write_back(loan)
-    return tree_map(lambda each: _as_readout(each, list(loans.values())), result)
+    for readout, original, whole, value in loans.values():
+        if (value.shape, value.stride()) != (readout.shape, readout.stride()):
+            raise refusal("its shape cannot change in place")
+        _write_back(readout.source.module, readout.source.role, original, whole)
+    return tree_map_only(Tensor, lambda each: _as_readout(each, list(loans.values())), result)
 
 
-def _write_back(loan: _Loan) -> None:
-    source = loan.readout.source
-    if (loan.value.shape, loan.value.stride()) != (loan.readout.shape, loan.readout.stride()):
-        raise refusal(source.role, "its shape cannot change in place")
-    if source.former is None:
-        shift(source.block, source.role, loan.original, loan.whole)
-    elif not loan.whole.is_meta and not loan.whole.equal(loan.original):
-        source.former.copy_(loan.whole)
+def _write_back(module: ComputedWeights, role: str, old: Tensor, new: Tensor) -> None:
+    if not old.is_meta and not torch.all((new == old) | (new.isnan() & old.isnan())):
+        module._write(role, old, new)
 
 
-def _as_readout(result: Any, loans: list[_Loan]) -> Any:
+def _as_readout(result: Tensor, loans: list[_Loan]) -> Tensor:
     """`result` as it is, unless it shares the memory of a loan."""
     for loan in loans:
         if result is loan.value:
             return loan.readout
-        if isinstance(result, Tensor) and torch._C._is_alias_of(result, loan.whole):  # type: ignore[attr-defined]
-            dtype = None if result.dtype == loan.whole.dtype else result.dtype
-            source = loan.readout.source._replace(is_whole=False, has_gradient=result.grad_fn is not None, dtype=dtype)
-            return Readout(source, result)
+        if torch._C._is_alias_of(result, loan.whole):  # type: ignore[attr-defined]
+            if result.dtype != loan.whole.dtype:
+                raise refusal("it cannot be viewed as another type", "Use its clone()")
+            source = loan.readout.source._replace(is_whole=False, has_gradient=result.grad_fn is not None)
+            return Readout.of(source, result)
     return result
 
 
-def _learns_by_itself(readout: Readout) -> bool:
-    """As `weight.detach().requires_grad_()` does."""
-    return readout.requires_grad and not readout.source.has_gradient
-
-
-def _with_branches_gradient(argument: Any) -> Any:
-    return _lend(argument, True).value if type(argument) is Readout and argument.source.has_gradient else argument
-
-
-def _use_autograd(name: str, func: Any, readouts: list[Readout], args: Any, kwargs: Any) -> Any:
-    tied = [each for each in readouts if each.source.is_whole or each.source.has_gradient]
-    if not tied:
-        return func(*args, **kwargs)
-    block, role, is_whole, *_ = tied[0].source
-    if name in ("is_leaf", "grad_fn") and not is_whole:
-        return func(_lend(tied[0], True).value)
-    if name not in ("requires_grad", "requires_grad_", "detach_"):
-        raise refusal(role, f"it is no parameter, and has no `{name}`", "Use block.parameters()")
-    wanted = name != "detach_" and all([*args[1:], *kwargs.values()])
-    if any(parameter.requires_grad != wanted for parameter in parameters_behind(block, role)):
-        raise refusal(role, "it cannot be frozen or unfrozen alone", f"Use block.requires_grad_({wanted})")
-    return tied[0]
-
-
 def _refuse_gradient(gradient: Tensor) -> None:
-    raise refusal("weight or bias", "TorchScript and autograd.Function cannot pass its gradient on", "Pass its clone()")
+    raise refusal("TorchScript and autograd.Function cannot pass its gradient on", "Pass its clone()")
 
 
 def _set_data(readout: Readout, data: Tensor) -> None:
-    keeps_form = all(getattr(data, name) == getattr(readout, name) for name in ("shape", "dtype", "device"))
-    if not readout.source.is_whole or not keeps_form:
-        raise refusal(readout.source.role, "`data` can take new values, but no new shape, type or memory")
-    _replace(readout.source.block, readout.source.role, data, keeps_parameter=True)
-
-
-@torch.no_grad()
-def _replace(block: Any, role: str, values: Tensor, keeps_parameter: bool) -> None:
-    """As on a Conv, what was taken before keeps the old values, so that it can be put back."""
-    old = _merged(block, role)
-    new = _lend(values, False).value if type(values) is Readout else values
-    shift(block, role, old, new.to(old.device))
-    if torch.compiler.is_compiling():
-        return
-    earlier = [each for each in _ALIVE.values() if each.source.follows(block, role)]
-    if any(each is values for each in earlier) and values.is_contiguous():  # the last step of `weight.data *= 2`
-        return
-    for each in earlier:
-        if not (keeps_parameter and each.source.is_whole):
-            vars(each)["source"] = each.source._replace(is_whole=False, has_gradient=False, former=old)
-
-
-def _plain_copy(readout: Readout) -> Tensor:
-    values = _lend(readout, False).value.clone()
-    return nn.Parameter(values, readout.requires_grad) if isinstance(readout, nn.Parameter) else values
+    module, role, _, is_whole, _ = readout.source
+    if not is_whole or (data.dtype, data.device) != (readout.dtype, readout.device):
+        raise refusal("`data` can take new values, but no new type or memory")
+    module._assign(role, data)
+    vars(readout)["source"] = readout.source._replace(assignments=module._assignments[role])

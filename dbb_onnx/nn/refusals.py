@@ -1,18 +1,16 @@
-"""Errors for the uses of a block's `weight` and `bias` that cannot act as they do on a Conv."""
+"""Errors for the uses of a computed `weight` or `bias` that cannot act as they do on a Conv."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from torch.utils._pytree import tree_map_only
 
-ROLES = ("weight", "bias")
 
-
-def refusal(role: str, reason: str, instead: str = "") -> RuntimeError:
+def refusal(reason: str, instead: str = "") -> RuntimeError:
     advice = f"{instead}, or call" if instead else "Call"
     return RuntimeError(
-        f"A DiverseBranchBlock's {role} is computed from its branches: {reason}. "
+        f"This tensor is computed from the branches of a DiverseBranchBlock: {reason}. "
         f"{advice} dbb_onnx.nn.merge first to get a plain Conv."
     )
 
@@ -34,50 +32,39 @@ class NoParameters(dict[str, Any]):
 
 
 def _checked(name: str) -> str:
-    if name in ROLES:
-        raise refusal(name, "it is no parameter, and cannot be replaced as one")
+    if name in ("weight", "bias"):
+        raise refusal(f"`{name}` is no parameter, and cannot be replaced or removed as one")
     return name
+
+
+def _explained(method: Callable[..., Any]) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except ValueError as error:
+            if "read-only" not in str(error):
+                raise
+            raise refusal("its NumPy array is read-only", "Write to the tensor") from error
+
+    return call
 
 
 class ReadOnlyArray(np.ndarray[Any, Any]):
     """What `numpy()` gives. A write could not reach the block, so NumPy refuses it, and this class says why."""
+
+    __setitem__ = _explained(np.ndarray.__setitem__)
+    __array_function__ = _explained(np.ndarray.__array_function__)
+    fill = _explained(np.ndarray.fill)
 
     @staticmethod
     def of(values: np.ndarray[Any, Any]) -> "ReadOnlyArray":
         values.flags.writeable = False
         return values.view(ReadOnlyArray)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        with _explained():
-            super().__setitem__(index, value)
-
-    def fill(self, value: Any, /) -> None:
-        with _explained():
-            super().fill(value)
-
-    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        with _explained():
-            return super().__array_function__(func, types, args, kwargs)
-
+    @_explained
     def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs:
-            kwargs["out"] = tuple(map(_plain, kwargs["out"]))
-        with _explained():
-            return getattr(ufunc, method)(*map(_plain, inputs), **{key: _plain(each) for key, each in kwargs.items()})
+        inputs, kwargs = tree_map_only(ReadOnlyArray, np.asarray, (inputs, kwargs))
+        return getattr(ufunc, method)(*inputs, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.array(self).__reduce_ex__(protocol)
-
-
-def _plain(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, ReadOnlyArray) else value
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if "read-only" not in str(error):
-            raise
-        raise refusal("weight or bias", "its NumPy array is read-only", "Write to the tensor") from error

@@ -1,20 +1,17 @@
 """Find out how a model's `forward` uses its Convs and BatchNorms. The order of attributes does not tell."""
 
-import inspect
 import logging
 from collections import Counter
-from types import CodeType
 from typing import NamedTuple
 
 from torch import fx, nn
 
 from dbb_onnx.nn.layers import CONVS, NORMS, has_hooks
-from dbb_onnx.nn.reading import Reader, has_source
+from dbb_onnx.nn.reading import Code, layers_read, nameable
 from dbb_onnx.nn.readout import DESCRIPTIONS
 from dbb_onnx.nn.response import copy_of
 
 log = logging.getLogger("dbb_onnx")
-WALKS = {"children", "named_children", "modules", "named_modules", "_modules", "get_submodule", "getattr"}
 
 
 class Uses(NamedTuple):
@@ -31,27 +28,17 @@ def uses(model: nn.Module) -> Uses:
     return Uses(
         training.pairs & evaluating.pairs,
         training.reached | evaluating.reached,
-        training.read | evaluating.read | _read_in_source(model) | _sharing_parameters(model),
+        training.read | evaluating.read | _read_in_code(model),
         training.frozen,
     )
 
 
-def _read_in_source(model: nn.Module) -> set[str]:
-    reader = Reader()
-    for module in model.modules():
-        reader.read_module(module)
-    return {
-        name
-        for name, module in model.named_modules()
-        if reader.read & {module, *module.parameters(recurse=False), *module.buffers(recurse=False)}
-    }
-
-
-def _sharing_parameters(model: nn.Module) -> set[str]:
-    """A weight that is tied to another module's, or kept under a second name, is read there."""
-    tensors = {name: list(module.parameters(recurse=False)) for name, module in model.named_modules()}
-    owners = Counter(each for own in tensors.values() for each in own)
-    return {name for name, own in tensors.items() if any(owners[each] > 1 for each in own)}
+def _read_in_code(model: nn.Module) -> set[str]:
+    """A weight that is tied to another module's is read there."""
+    owners = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
+    tied = {module for module in model.modules() if any(owners[each] > 1 for each in module.parameters(recurse=False))}
+    read = tied | layers_read(model)
+    return {name for name, module in model.named_modules() if module in read}
 
 
 class _OneLevel(fx.Tracer):
@@ -73,11 +60,9 @@ def _uses(model: nn.Module, training: bool) -> Uses:
             log.debug("Could not trace '%s': %s", prefix, error)
             # It may step through the layers of a Sequential by itself.
             calls.update(layer for child in parent.children() if isinstance(child, nn.Sequential) for layer in child)
-            words = _words(parent)
-            reached = {f"{prefix}.{name}".lstrip(".") for name in _within_reach(parent, words)}
-            found.reached.update(reached)
-            if words & {"weight", "bias"} and not has_source(parent.forward):
-                found.read.update(reached)
+            words = Code(parent).words
+            reached = set(nameable(parent, words) if words else parent.modules())
+            found.reached.update(name for name, module in model.named_modules() if module in reached)
             continue
         names = {node: f"{prefix}.{node.target}".lstrip(".") for node in nodes if node.op == "call_module"}
         calls.update(map(model.get_submodule, names.values()))
@@ -94,33 +79,6 @@ def _uses(model: nn.Module, training: bool) -> Uses:
 
 def _is_description(node: fx.Node) -> bool:
     return node.target is getattr and node.args[1] in DESCRIPTIONS
-
-
-def _words(parent: nn.Module) -> set[str]:
-    """The names and strings in its `forward`, and in the helpers that it calls."""
-    words, pending = set[str](), [getattr(inspect.unwrap(parent.forward), "__code__", None)]
-    for code in filter(None, pending):
-        new = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))} - words
-        words |= new
-        pending += [each for each in code.co_consts if isinstance(each, CodeType)]
-        called = [each for word in new for each in _user_functions(parent, word)]
-        pending += [getattr(each, "__code__", None) for each in called]
-    return words
-
-
-def _within_reach(parent: nn.Module, words: set[str]) -> list[str]:
-    """The descendants that those words spell out, or could come to by walking or indexing."""
-    return [
-        name
-        for name, _ in parent.named_modules()
-        if words & WALKS or not words or all(part.isdigit() or part in words for part in name.split("."))
-    ]
-
-
-def _user_functions(module: nn.Module, name: str) -> list[object]:
-    """Its methods of that name, and any function of that name beside its `forward`."""
-    methods = [vars(kind).get(name) for kind in type(module).__mro__ if kind not in nn.Module.__mro__]
-    return [*methods, getattr(module.forward, "__globals__", {}).get(name)]
 
 
 def _is_norm(module: nn.Module) -> bool:
