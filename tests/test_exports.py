@@ -5,8 +5,10 @@ import re
 import onnx
 import pytest
 import torch
-from assigning_blocks import by_assignment, network
+from assigning_blocks import Block, by_assignment
 from helpers import assert_close, ops, optimized, reasons, run
+from test_nn import quick_exports  # noqa: F401
+from torch import nn
 from torch.nn.functional import pad
 
 from dbb_onnx import optimize
@@ -44,13 +46,23 @@ def onto_a_canvas(inside, fill, width):
     return canvas
 
 
-def export(surround, path, dynamo, axes):
+def network(surround, size=3, stride=2):
+    """The strided Conv in front makes the block's sizes derived ones, as they are deep in a network."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.ReLU(), Block(4, 8, size, stride, surround), nn.ReLU())
+    for norm in (module for module in net.modules() if isinstance(module, nn.BatchNorm2d)):
+        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            nn.init.uniform_(tensor, 0.3, 1.2)
+    return net.eval()
+
+
+def export(net, path, dynamo, axes):
     example = torch.zeros(1 + dynamo, *SHAPE[1:])  # torch.export would fix a batch of one
     if dynamo:
         options = {"dynamic_shapes": (dict.fromkeys(axes, torch.export.Dim.DYNAMIC),), "verbose": False}
     else:
         options = {"dynamic_axes": {"x": {axis: f"size{axis}" for axis in axes}}, "opset_version": 17}
-    torch.onnx.export(network(surround), (example,), path, input_names=["x"], dynamo=dynamo, **options)
+    torch.onnx.export(net, (example,), path, input_names=["x"], dynamo=dynamo, **options)
     return onnx.load(path)
 
 
@@ -62,22 +74,23 @@ def export(surround, path, dynamo, axes):
 def test_each_block_becomes_one_conv(surround, dynamo, axes, tmp_path):
     if (surround, dynamo, axes) == (by_assignment, False, (0, 2, 3)):
         pytest.skip("runs only at its traced size; tested below")
-    model = export(surround, tmp_path / "net.onnx", dynamo, axes)
+    net = network(surround) if axes == (0,) else network(surround, 5, 1)
+    model = export(net, tmp_path / "net.onnx", dynamo, axes)
     result = optimized(model, sizes=(1, 2, 9, 14, 301))
     assert ops(result) == {"Conv": 2, "Relu": 2}
     assert list(result.graph.input) == list(model.graph.input)
-    assert all(node.name.split("/")[-2] in "02" for node in result.graph.node if node.op_type == "Conv")
+    assert [node.name for node in result.graph.node if node.op_type == "Conv"][-1].split("/")[-2] == "2"
 
 
 def test_a_model_that_runs_only_at_its_traced_size_merges_with_no_option(tmp_path):
-    model = export(by_assignment, tmp_path / "net.onnx", False, (0, 2, 3))
+    model = export(network(by_assignment), tmp_path / "net.onnx", False, (0, 2, 3))
     misfit = optimize(model, input_shapes={"x": (1, 3, 32, 32)}).report
     assert re.search(r"20\D+24", str(misfit.verification))
 
     result = optimize(model, strict=True).model
     assert ops(result) == {"Conv": 2, "Relu": 2}
     x = torch.randn(3, 3, 13, 31)
-    assert_close([network()(x).detach().numpy()], run(result, {"x": x.numpy()}))
+    assert_close([network(by_assignment)(x).detach().numpy()], run(result, {"x": x.numpy()}))
 
 
 def with_zeros(inside, fill, width):
@@ -103,14 +116,14 @@ def with_a_stripe_when_wide(inside, fill, width):
 
 @pytest.mark.parametrize("surround", [with_zeros, with_one_side_forgotten, with_another_value, with_a_stripe_when_wide])
 def test_branches_with_a_false_ring_stay_and_the_others_merge(surround, tmp_path):
-    model = export(surround, tmp_path / "net.onnx", True, (0, 2, 3))
+    model = export(network(surround), tmp_path / "net.onnx", True, (0, 2, 3))
     assert 2 < ops(optimized(model, sizes=(9, 301)))["Conv"] < ops(model)["Conv"]
 
 
 @pytest.mark.parametrize("axes", [(), (0, 2, 3)])
 def test_the_mistaken_block_is_explained_and_merges_with_a_border_term(axes, tmp_path):
-    model = export(with_zeros, tmp_path / "net.onnx", False, axes)
+    model = export(network(with_zeros), tmp_path / "net.onnx", False, axes)
     assert "--with border-term" in reasons(model)
     result = optimized(model, sizes=(1, 2, 9, 14), extra=["border-term"])
     assert ops(result)["AveragePool"] == 0
-    assert ops(result)["Conv"] == (4 if axes else 2)
+    assert ops(result)["Conv"] == (3 if axes else 2)

@@ -4,6 +4,7 @@ import gzip
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ import torch
 from click.testing import CliRunner
 from helpers import ROOT, assert_close, ops, run
 from PIL import Image
+from test_nn import narrow, quick_exports  # noqa: F401
 
 from dbb_onnx import optimize
 from dbb_onnx.nn import export
@@ -28,7 +30,10 @@ SHALLOW = {
 
 
 @pytest.mark.parametrize("name", [name for name in networks.NETWORKS if name not in ("resnet34", "densenet121")])
-def test_a_network_with_blocks_merges_into_the_plain_one(name, tmp_path):
+def test_a_network_with_blocks_merges_into_the_plain_one(name, tmp_path, monkeypatch):
+    if name not in SHALLOW:
+        network = networks.NETWORKS[name]
+        monkeypatch.setitem(networks.NETWORKS, name, network._replace(create=partial(narrow, network.create)))
     torch.manual_seed(0)
     x = torch.randn(2, 3, *[SIZES.get(name, 32)] * 2)
     plain, net = (networks.create(name, blocks, 7, **SHALLOW.get(name, {})) for blocks in ("none", "dbb"))
