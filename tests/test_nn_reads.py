@@ -147,6 +147,13 @@ def test_nothing_is_left_in_an_ordinary_network(name, caplog):
     assert not warnings(caplog)
 
 
+def test_a_norm_that_reads_only_its_own_tensors_is_absorbed():
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), timm.layers.BatchNormAct2d(4))
+    converted = convert(model)
+    assert not converted[1].state_dict()
+    assert torch.equal(converted(X), model(X))
+
+
 def test_a_tied_weight_stays_tied():
     model = Model(only_describes)
     model.layers[1].weight = model.layers[0].weight
