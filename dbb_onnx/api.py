@@ -20,8 +20,7 @@ from dbb_onnx.explain.census import count
 from dbb_onnx.explain.recorder import Recorder
 from dbb_onnx.files.reading import ModelOrPath, open_model
 from dbb_onnx.files.writing import check_output
-from dbb_onnx.graph import Graph
-from dbb_onnx.graph.context import InputShapes
+from dbb_onnx.graph import Graph, InputShapes
 from dbb_onnx.pipeline.job import Job, Result
 from dbb_onnx.pipeline.options import Keywords, Options
 from dbb_onnx.report.record import Comparison, Latency, Verification

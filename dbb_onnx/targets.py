@@ -1,7 +1,8 @@
 """All that we know of each runtime: what its kernels cost, which patterns it fuses, and how to spell things for it."""
 
-from dbb_onnx.algebra.kernel_costs import Costs
-from dbb_onnx.graph.matching import Anything, Constant, Number, Op, Pattern, product
+from dbb_onnx.algebra.term import Costs
+from dbb_onnx.graph import Number, Op, Pattern
+from dbb_onnx.graph.matching import Anything, Constant, product
 from dbb_onnx.graph.target import Fusions, Target
 from dbb_onnx.passes.lowerings import gelu, gemm, hard_swish, layer_norm
 

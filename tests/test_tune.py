@@ -16,7 +16,6 @@ from dbb_onnx import InputError, apply_passes, optimize, runtime
 from dbb_onnx.checks import timing
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.tune import one_pixel, search, winograd
-from dbb_onnx.tune.activations import ACTIVATIONS
 from dbb_onnx.tune.channels import pad_channels
 from dbb_onnx.tune.groups import widen_groups
 from dbb_onnx.tune.height_one import HEIGHT_ONE
@@ -140,12 +139,12 @@ def test_winograd_takes_three_or_five_rows_with_any_pads_and_columns(taps, windo
         assert_same(model, result)
 
 
-@pytest.mark.parametrize(("slope", "is_spelled"), [("8,1,1", True), ("1", True), ("1,8,1,1", True), ("8", False)])
-def test_a_prelu_is_spelled_in_convs_if_it_has_a_slope_for_each_channel(slope, is_spelled):
-    text = f"g (float[N,8,8,8] x, float[8,8,1,1] w_a, float[{slope}] w_slope) => (float[N,8,8,8] y)"
-    model = parse(text + "{ a = Conv(x, w_a) p = PRelu(a, w_slope) y = Conv(p, w_a) }")
-    result = rewritten(model, ACTIVATIONS)
-    assert ("PRelu" not in ops(result)) == is_spelled
+@pytest.mark.parametrize("slope", ["24,1,1", "1", "1,24,1,1"])
+def test_winograd_spells_a_prelu_in_convs(slope):
+    text = f"g (float[N,24,8,8] x, float[24,24,3,3] w_a, float[{slope}] w_slope) => (float[N,24,8,8] y)"
+    model = parse(text + "{ a = Conv<pads=[1,1,1,1]>(x, w_a) y = PRelu(a, w_slope) }")
+    result = rewritten(model, WINOGRAD.as_pass(lambda run: Tile(2)))
+    assert "PRelu" not in ops(result)
     assert_same(model, result)
 
 
@@ -172,26 +171,6 @@ def test_convs_over_one_axis_share_one_image_and_keep_their_activations(opset):
     lifted = rewritten(model, HEIGHT_ONE)
     assert (ops(lifted)["Unsqueeze"], ops(lifted)["Squeeze"]) == (1, 2)
     assert_same(model, lifted)
-
-
-@pytest.mark.parametrize("opset", [9, 21])
-def test_activations_and_skips_are_given_convs(opset):
-    model = parse(
-        """g (float[N,8,H,W] x, float[8,8,1,1] w_a, float[8,8,1,1] w_b) => (float[N,8,H,W] y) <float floor = {-0.4}, float[1] top = {0.5}> {
-          a = Conv(x, w_a)
-          p = LeakyRelu<alpha=0.5>(a)
-          m = Max(floor, p)
-          s = Add(m, x)
-          q = LeakyRelu(s)
-          n = Min(q, top)
-          y = Conv(n, w_b)
-        }""",
-        opset,
-        10,
-    )
-    result = rewritten(model, ACTIVATIONS)
-    assert ops(result) == {"Conv": 6, "LeakyRelu": 2, "Clip": 2, "Add": 1}
-    assert_same(model, result)
 
 
 @pytest.mark.parametrize(

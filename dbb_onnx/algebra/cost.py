@@ -3,9 +3,8 @@
 from functools import lru_cache
 
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.kernel_costs import Costs
 from dbb_onnx.algebra.size import is_static, volume
-from dbb_onnx.algebra.term import Kind, Term
+from dbb_onnx.algebra.term import Costs, Kind, Term
 from dbb_onnx.algebra.wiring import overlap
 
 NODE = 2000.0  # starting any operator

@@ -94,6 +94,8 @@ def sliced(length: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
         length, start, end, step = map(guess, (length, start, end, step))
         return len(range(length)[max(start, -length) : end : step or 1])
     if isinstance(step, int) and step > 0:
+        if (start, step) == (0, 1) and _position(length, end) == length:
+            return length
         first, last = _position(length, start), _position(length, end)
         if first is not None and last is not None:
             return maximum((last - first + (step - 1)) // step, 0)

@@ -11,7 +11,6 @@ import numpy as np
 from dbb_onnx.algebra import kernel
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra import wiring as wirings
-from dbb_onnx.algebra.kernel_costs import Costs
 from dbb_onnx.algebra.lazy import Array, Lazy
 from dbb_onnx.algebra.size import Dim, Shape
 from dbb_onnx.algebra.window import POINT, Window
@@ -27,6 +26,16 @@ def channels_first(rank: int) -> Layout:
 
 def channels_last(rank: int) -> Layout:
     return (0, rank - 1, *range(1, rank - 1))
+
+
+class Costs(NamedTuple):
+    """How a runtime's kernels differ from plain arithmetic. The defaults describe one that has no preferences."""
+
+    lanes: int = 1  # a dense Conv works on whole vectors of this many output channels
+    narrowest: int = 1  # a Conv or a group with fewer output channels takes as long as one with this many
+    depthwise: float = 1.0  # one multiply-add of a depthwise Conv, which reuses nothing that it loads
+    unblocked: float = 1.0  # the penalty outside the blocked channel layout, which needs channels in fours
+    branch: float = 0.0  # what it is worth to do without a parallel branch, in multiples of that branch's cost
 
 
 class Source(NamedTuple):

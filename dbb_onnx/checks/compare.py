@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra import Array
 from dbb_onnx.checks.settings import Tolerance
 
 # A channel that nearly cancels still carries the rounding of its terms, so its range counts as at least this

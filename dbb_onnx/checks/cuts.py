@@ -12,12 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Size
+from dbb_onnx.algebra import Array, Size
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import Graph
-from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.operators import COMPARISONS, RESHAPES
+from dbb_onnx.graph import REALS, RESHAPES, Graph
+from dbb_onnx.graph.operators import COMPARISONS
 
 # They can turn a tiny difference into a large one, or hide a large one.
 ABRUPT = frozenset(

@@ -10,14 +10,13 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from dbb_onnx import limits
-from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra import Array
 from dbb_onnx.checks.given import Feed, required_inputs
 from dbb_onnx.checks.input_sizes import InputSizes, Sizes
 from dbb_onnx.checks.input_uses import uses_of
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import Graph
-from dbb_onnx.graph.facts import REALS
+from dbb_onnx.graph import REALS, Graph
 from dbb_onnx.report.wording import spelled_shapes
 
 KNOB_ELEMENTS = 4  # an input this small, beside a larger one, is a setting such as a speed or a sample rate

@@ -7,12 +7,11 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import guess, is_static
+from dbb_onnx.algebra import Array, guess, is_static
 from dbb_onnx.errors import InputError
 from dbb_onnx.files.arrays import read_arrays
-from dbb_onnx.graph.context import InputShapes
-from dbb_onnx.graph.facts import REALS, input_fact
+from dbb_onnx.graph import REALS, InputShapes
+from dbb_onnx.graph.facts import input_fact
 
 T = TypeVar("T")
 Feed: TypeAlias = dict[str, Array]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from operator import floordiv
 from typing import TypeAlias
 
-from dbb_onnx.algebra.size import Dim, Size, Symbol, guess, symbols_under
+from dbb_onnx.algebra import Dim, Size, guess
+from dbb_onnx.algebra.size import Symbol, symbols_under
 from dbb_onnx.algebra.wiring import overlap
-from dbb_onnx.graph import Graph, Node, concrete
-from dbb_onnx.graph.facts import INDICES
+from dbb_onnx.graph import INDICES, Graph, Node, concrete
 
 COMMON = (
     64,

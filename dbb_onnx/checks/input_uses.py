@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra import Array
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.operators import COMPARISONS, REARRANGING

@@ -6,12 +6,10 @@ from copy import deepcopy
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import guess
+from dbb_onnx.algebra import Array, guess
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import Graph
-from dbb_onnx.graph.context import InputShapes
+from dbb_onnx.graph import Graph, InputShapes
 from dbb_onnx.graph.windows import read_window
 
 # The CPU provider has a Conv for neither.

@@ -13,18 +13,16 @@ import numpy as np
 from onnx import OperatorSetIdProto, TensorProto
 
 from dbb_onnx import limits, runtime
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Dim, Size, guess, volume
+from dbb_onnx.algebra import Array, Dim, Size, guess, volume
 from dbb_onnx.checks import portable
 from dbb_onnx.checks.compare import Verdict, compare, worst
 from dbb_onnx.checks.harness import Harness, Runner
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import Graph, Node, Rewrite, concrete
+from dbb_onnx.graph import REALS, Fact, Graph, Node, Rewrite, concrete
 from dbb_onnx.graph.constants import has_effects
 from dbb_onnx.graph.excerpt import Excerpt
-from dbb_onnx.graph.facts import REALS, Fact
 from dbb_onnx.report.record import Mismatch, Verification
 
 log = logging.getLogger("dbb_onnx")

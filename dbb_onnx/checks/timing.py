@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto
 
 from dbb_onnx import runtime
-from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra import Array
 from dbb_onnx.checks.feeds import Feeds, Trial
 from dbb_onnx.checks.given import Feed
 from dbb_onnx.checks.harness import Harness, Runner

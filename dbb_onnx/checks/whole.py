@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from dbb_onnx import limits, runtime
-from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra import Array
 from dbb_onnx.checks import cuts, portable
 from dbb_onnx.checks.compare import Verdict, arrays_in, compare, worst
 from dbb_onnx.checks.cuts import ARRIVING, Cut

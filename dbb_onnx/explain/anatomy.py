@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dbb_onnx.algebra import Form, Kind, Term
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.form import Form
 from dbb_onnx.algebra.lazy import force
-from dbb_onnx.algebra.term import Kind, Term
 from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.captions import caption
 from dbb_onnx.linear.ledger import Option

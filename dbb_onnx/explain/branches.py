@@ -2,9 +2,8 @@
 
 from collections.abc import Container
 
-from dbb_onnx.graph import Graph, Node, Tensor
-from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.operators import FILTER_OPS, REARRANGING
+from dbb_onnx.graph import FILTER_OPS, REALS, Graph, Node, Tensor
+from dbb_onnx.graph.operators import REARRANGING
 from dbb_onnx.linear.graph import LinearGraph
 from dbb_onnx.report.record import NearMiss
 

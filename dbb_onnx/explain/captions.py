@@ -1,6 +1,6 @@
 """A few words for a node, such as "Conv 3x3 stride 2"."""
 
-from dbb_onnx.algebra.size import guess
+from dbb_onnx.algebra import guess
 from dbb_onnx.graph import Node
 
 

@@ -2,12 +2,11 @@
 
 from collections import Counter
 
-from dbb_onnx.algebra.size import guess, newest_unknown, volume
+from dbb_onnx.algebra import guess, volume
+from dbb_onnx.algebra.size import newest_unknown
 from dbb_onnx.explain.captions import kernel_size
-from dbb_onnx.graph import Graph, Node
+from dbb_onnx.graph import FILTER_OPS, REALS, Graph, Node
 from dbb_onnx.graph.constants import is_random
-from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.operators import FILTER_OPS
 from dbb_onnx.report.record import Counts
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from dbb_onnx.algebra.size import guess
+from dbb_onnx.algebra import guess
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.axes import roles

@@ -5,13 +5,11 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from itertools import combinations, takewhile
 
-from dbb_onnx.algebra import cost
-from dbb_onnx.algebra.form import BorderRefusal, Form, Move
-from dbb_onnx.algebra.term import Kind, Term
+from dbb_onnx.algebra import Form, Kind, Move, Term, cost
+from dbb_onnx.algebra.form import BorderRefusal
 from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.branches import has_weights, unmerged_branches
-from dbb_onnx.graph import Graph, Node, Tensor
-from dbb_onnx.graph.operators import FILTER_OPS
+from dbb_onnx.graph import FILTER_OPS, Graph, Node, Tensor
 from dbb_onnx.linear.ledger import Option
 from dbb_onnx.linear.planner import Planner
 from dbb_onnx.passes.blocks.conv_bn import AFFINE_OPS

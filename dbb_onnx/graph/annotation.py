@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from onnx import GraphProto, ValueInfoProto, helper
 
-from dbb_onnx.algebra.size import Dim, Size, is_static
+from dbb_onnx.algebra import Dim, Size, is_static
 from dbb_onnx.files import protos
 from dbb_onnx.graph.disputes import held
 from dbb_onnx.graph.facts import Fact

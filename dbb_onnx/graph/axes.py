@@ -47,6 +47,17 @@ def reduced_axes(node: Node) -> set[int]:
     return {int(axis) % rank for axis in axes} if rank else set()
 
 
+def slice_bounds(node: Node) -> dict[int, tuple[int, int, int]]:
+    """The start, end and step for each axis that a Slice names. Raises `Refusal` unless they are constants."""
+    found = slices(_rank(node.inputs[0]), *node.parameters(), **node.attributes)
+    return {axis: (int(start), int(end), step) for axis, (start, end, step) in found.items()}
+
+
+def pad_amounts(node: Node) -> list[tuple[int, int]]:
+    """Before and after, for every axis. Raises `Refusal` unless they are constants."""
+    return margins(_rank(node.inputs[0]), *node.parameters(), **node.attributes)
+
+
 def _rank(tensor: Tensor) -> int:
     return len(tensor.fact.dims)
 
@@ -138,12 +149,7 @@ def _reshape(node: Node) -> list[Roles]:
 def _slice(node: Node) -> list[Roles]:
     if given := node.operand(3):  # its bounds may be computed
         return [_all_but(node, {int(axis) % _rank(node.inputs[0]) for axis in given.value()})]
-    return [_all_but(node, slices(_rank(node.inputs[0]), *node.parameters(), **node.attributes))]
-
-
-def _pad(node: Node) -> list[Roles]:
-    amounts = margins(_rank(node.inputs[0]), *node.parameters(), **node.attributes)
-    return [_all_but(node, [axis for axis, pair in enumerate(amounts) if any(pair)])]
+    return [_all_but(node, slice_bounds(node))]
 
 
 def _gather(node: Node) -> list[Roles]:
@@ -153,7 +159,7 @@ def _gather(node: Node) -> list[Roles]:
 
 def _resize(node: Node) -> list[Roles]:
     old, new = node.inputs[0].fact.dims, node.outputs[0].fact.dims
-    if node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+    if node.attributes.get("coordinate_transformation_mode") in ("tf_crop_and_resize", "tf_half_pixel_for_nn"):
         return []
     mixed = {axis for axis, size in enumerate(old) if size != new[axis]}
     if not node.operand(3):  # a scale of 1.1 can leave a size as it is, and still move the values
@@ -179,7 +185,7 @@ _TABLE: dict[str, Callable[[Node], list[Roles]]] = {
     "Gemm": _gemm,
     "LpNormalization": lambda node: [_all_but(node, [_axis(node, -1)])],
     "MatMul": _matmul,
-    "Pad": _pad,
+    "Pad": lambda node: [_all_but(node, [axis for axis, pair in enumerate(pad_amounts(node)) if any(pair)])],
     "Slice": _slice,
     "Transpose": lambda node: [[permutation(node).index(axis) for axis in range(_rank(node.inputs[0]))]],
 }

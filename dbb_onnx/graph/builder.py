@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper
 
-from dbb_onnx.algebra import kernel
-from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra import Array, kernel
 from dbb_onnx.files import protos
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.operators import FILTER_OPS

@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from onnx import ValueInfoProto
 
-from dbb_onnx.algebra.size import Dim, Size, Symbol, guess, substituted, symbols_under
+from dbb_onnx.algebra import Dim, Size, guess
+from dbb_onnx.algebra.size import Symbol, substituted, symbols_under
 from dbb_onnx.graph.facts import declared, likely_shape
 from dbb_onnx.graph.nodes import Node
 

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper
 
 from dbb_onnx import runtime
-from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra import Array
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files import protos
 from dbb_onnx.graph.excerpt import Excerpt

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
-from dbb_onnx.algebra.lazy import Array, Lazy
-from dbb_onnx.algebra.size import Dim, Shape, guess, input_size, is_static, unknown
+from dbb_onnx.algebra import Array, Dim, Lazy, Shape, guess, is_static
+from dbb_onnx.algebra.size import input_size, unknown
 from dbb_onnx.errors import Refusal
 
 REALS = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE})

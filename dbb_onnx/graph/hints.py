@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from dbb_onnx.algebra.size import Dim, guess, unknown
+from dbb_onnx.algebra import Dim, guess
+from dbb_onnx.algebra.size import unknown
 from dbb_onnx.graph.facts import REALS, Fact, with_size
 from dbb_onnx.graph.nodes import Node, Tensor
 

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from dbb_onnx import limits
-from dbb_onnx.algebra.lazy import Lazy
+from dbb_onnx.algebra import Lazy
 from dbb_onnx.algebra.size import (
     Dim,
     Shape,

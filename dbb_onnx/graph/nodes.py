@@ -3,6 +3,7 @@
 Its importer and exporter drop or change parts of a model, so `view.Graph` builds these itself.
 """
 
+from collections.abc import Container
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx_graphsurgeon.util.misc import SynchronizedList
 
 from dbb_onnx import limits
-from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra import Array
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.protos import CONTROL_FLOW, STANDARD_DOMAINS
 from dbb_onnx.graph import operators
@@ -126,6 +127,14 @@ class Tensor(_ByIdentity, gs.Variable):
     @property
     def is_overridable(self) -> bool:
         return self.stored is not None and self.protected and self.fact.constant is None
+
+    def chain(self, ops: Container[str]) -> tuple["Tensor", list["Node"]]:
+        """Back through first operands while these operators last: the tensor there, and the nodes from it to here."""
+        tensor, nodes = self, list[Node]()
+        while (node := tensor.producer) and node.op in ops:
+            tensor = node.inputs[0]
+            nodes.append(node)
+        return tensor, nodes[::-1]
 
     def value(self) -> Array:
         if self.fact.constant is None:
@@ -240,6 +249,11 @@ class Node(_ByIdentity, gs.Node):
         """An optional input. Exporters leave one out by giving it no name, or no elements."""
         is_given = index < self.arity and self.inputs[index].name and self.inputs[index].fact.shape != (0,)
         return self.inputs[index] if is_given else None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its first operand has a known rank, and all others are constants."""
+        return self.inputs[0].fact.shape is not None and all(t.fact.constant for t in self.operands[1:] if t.name)
 
     def parameters(self) -> list[Any]:
         """The values of every operand but the first, which must be constants."""

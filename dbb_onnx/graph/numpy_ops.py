@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Size, least
-from dbb_onnx.algebra.size_functions import END
+from dbb_onnx.algebra import END, Array, Size
+from dbb_onnx.algebra.size import least
 from dbb_onnx.errors import Disputed, Refusal
 from dbb_onnx.graph.reshapes import reshaped
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from onnx import NodeProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
 
-from dbb_onnx.algebra.size import Dim, Size, guess, unknown
+from dbb_onnx.algebra import Dim, Size, guess
+from dbb_onnx.algebra.size import unknown
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files import protos
 from dbb_onnx.graph.facts import INDICES, SMALL, Fact, input_fact, of_rank

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import Flag, auto
 from typing import NamedTuple
 
-from dbb_onnx.algebra.size import guess, is_static, product, quotient, volume
+from dbb_onnx.algebra import guess, is_static, volume
+from dbb_onnx.algebra.size import product, quotient
 from dbb_onnx.graph.axes import roles
 from dbb_onnx.graph.nodes import Node, Tensor
 from dbb_onnx.graph.operators import RESHAPES

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from dbb_onnx.algebra.size import Dim, Shape, Size, guess, is_static, least, product, unknown
+from dbb_onnx.algebra import Dim, Shape, Size, guess, is_static
+from dbb_onnx.algebra.size import least, product, unknown
 from dbb_onnx.algebra.size_functions import divide, unless_zero
 
 

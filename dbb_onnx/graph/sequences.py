@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from dbb_onnx.algebra.size import guess, newest_unknown, unknown
+from dbb_onnx.algebra import guess
+from dbb_onnx.algebra.size import newest_unknown, unknown
 from dbb_onnx.graph.facts import Fact, common, with_size
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from dbb_onnx.algebra import Dim, Shape, Size, guess, is_static, volume
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.size import Dim, Shape, Size, guess, is_static, least, product, unknown, volume
+from dbb_onnx.algebra.size import least, product, unknown
 from dbb_onnx.algebra.size_functions import broadcast, broadcast_shapes, maximum, sliced
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.facts import INDICES

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Dim, Size, least, product
-from dbb_onnx.algebra.size_functions import END, divide, maximum, minimum, modulo
+from dbb_onnx.algebra import END, Array, Dim, Size
+from dbb_onnx.algebra.size import least, product
+from dbb_onnx.algebra.size_functions import divide, maximum, minimum, modulo
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.constants import MISFITS
 from dbb_onnx.graph.facts import Fact

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from dbb_onnx.algebra.kernel_costs import Costs
+from dbb_onnx.algebra.term import Costs
 from dbb_onnx.graph.matching import NOTHING, Pattern
 
 if TYPE_CHECKING:

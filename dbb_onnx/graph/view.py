@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from dbb_onnx.algebra.size import guess, least
+from dbb_onnx.algebra import guess
+from dbb_onnx.algebra.size import least
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage

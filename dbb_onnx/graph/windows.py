@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dbb_onnx.algebra.size import Dim, Shape, Size, guess, is_static
-from dbb_onnx.algebra.window import Axis, Mode, Verbatim, Window
+from dbb_onnx.algebra import Axis, Dim, Shape, Size, Window, guess, is_static
+from dbb_onnx.algebra.window import Mode, Verbatim
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.nodes import Node
 

@@ -5,13 +5,9 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, TensorProto, helper
 
-from dbb_onnx.algebra import kernel
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.lazy import Array, force
+from dbb_onnx.algebra import Array, Form, Layout, Term, Window, guess, is_static, kernel
+from dbb_onnx.algebra.lazy import force
 from dbb_onnx.algebra.lowering import Step, lower
-from dbb_onnx.algebra.size import guess, is_static
-from dbb_onnx.algebra.term import Layout, Term
-from dbb_onnx.algebra.window import Window
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Builder, Tensor
 

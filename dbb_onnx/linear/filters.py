@@ -4,15 +4,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from dbb_onnx.algebra import kernel
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.lazy import Array, Lazy
-from dbb_onnx.algebra.term import Filter, Kind, channels_first, channels_last
-from dbb_onnx.algebra.window import POINT
-from dbb_onnx.algebra.wiring import Wiring
+from dbb_onnx.algebra import POINT, Array, Filter, Form, Kind, Lazy, Wiring, kernel
+from dbb_onnx.algebra.term import channels_first, channels_last
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph import Node, Tensor
-from dbb_onnx.graph.facts import REALS
+from dbb_onnx.graph import REALS, Node, Tensor
 from dbb_onnx.graph.windows import read_window, verbatim_window
 from dbb_onnx.linear.op import LinearOp, Rule, source_form
 

@@ -3,8 +3,7 @@
 Folding one of their constants into a Conv would save a node and hide the pattern, which is slower.
 """
 
-from dbb_onnx.graph import Graph, Node
-from dbb_onnx.graph.matching import match, matched_nodes
+from dbb_onnx.graph import Graph, Node, match, matched_nodes
 
 LONGEST_TAIL = 5  # nodes of a pattern after its heart
 

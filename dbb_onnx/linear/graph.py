@@ -5,10 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from math import isfinite
 from typing import TypeAlias
 
-from dbb_onnx.algebra.term import Layout
+from dbb_onnx.algebra import Layout
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph import Graph, Node, Tensor
-from dbb_onnx.graph.facts import REALS
+from dbb_onnx.graph import REALS, Graph, Node, Tensor
 from dbb_onnx.linear.filters import FILTER_RULES
 from dbb_onnx.linear.fused import fused_nodes
 from dbb_onnx.linear.op import LinearOp, Rule

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dbb_onnx.algebra import cost
-from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra import Form, cost
 from dbb_onnx.graph import Node, Tensor
 
 

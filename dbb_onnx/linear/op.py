@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from dbb_onnx.algebra.affine import Affine
-from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra import Affine, Form, Layout
 from dbb_onnx.algebra.kernel import epsilon
-from dbb_onnx.algebra.kernel_costs import Costs
-from dbb_onnx.algebra.term import Layout, Source
+from dbb_onnx.algebra.term import Costs, Source
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
 

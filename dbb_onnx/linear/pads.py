@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dbb_onnx.algebra.size_functions import END
+from dbb_onnx.algebra import END
 from dbb_onnx.graph import Graph, Node, Tensor
-from dbb_onnx.graph.numpy_ops import margins, slices
+from dbb_onnx.graph.axes import pad_amounts, slice_bounds
 
 Amounts = Sequence[tuple[int, int]]
 
@@ -47,15 +47,11 @@ def crops_of_pads(graph: Graph) -> dict[Tensor, list[Crop]]:
     return crops
 
 
-def _has_constant_operands(node: Node) -> bool:
-    return bool(node.inputs[0].fact.shape) and all(tensor.fact.constant for tensor in node.operands[1:] if tensor.name)
-
-
 def _pad(node: Node) -> Padded | None:
     mode = node.attributes.get("mode", "constant")
-    if mode == "constant" or not _has_constant_operands(node):
+    if mode == "constant" or not node.is_plain:
         return None
-    amounts = margins(len(node.inputs[0].fact.dims), *node.parameters(), **node.attributes)
+    amounts = pad_amounts(node)
     return Padded(node.inputs[0], mode, amounts, [node]) if min(map(min, amounts)) >= 0 else None
 
 
@@ -66,19 +62,14 @@ def _wrap(concat: Node, padded: dict[Tensor, Padded]) -> Padded | None:
     inside, rank = concat.inputs[1], len(concat.outputs[0].fact.dims)
     axis, ends = concat.attributes["axis"] % rank, [concat.inputs[0].producer, concat.inputs[2].producer]
     cuts = [node for node in ends if node and node.op == "Slice" and node.inputs[0] is inside]
-    if (
-        len(cuts) < 2
-        or not all(map(_has_constant_operands, cuts))
-        or any(node.operand(4) and node.inputs[4].scalar != 1 for node in cuts)
-    ):
+    if len(cuts) < 2 or not all(node.is_plain and (not node.operand(4) or node.inputs[4].scalar == 1) for node in cuts):
         return None
-    tail, head = (slices(rank, *node.parameters(), **node.attributes) for node in cuts)
-    if not (
-        list(tail) == list(head) == [axis] and tail[axis][0] < 0 == head[axis][0] < head[axis][1] < END <= tail[axis][1]
-    ):
+    tail, head = map(slice_bounds, cuts)
+    if not list(tail) == list(head) == [axis]:
         return None
-    length, widths = inside.fact.dims[axis], (-int(tail[axis][0]), int(head[axis][1]))
-    if isinstance(length, int) and max(widths) > length:
+    length, widths = inside.fact.dims[axis], (-tail[axis][0], head[axis][1])
+    is_wrap = head[axis][0] == 0 and tail[axis][1] >= END and min(widths) > 0
+    if not is_wrap or max(widths) > (length if isinstance(length, int) else END - 1):
         return None
     earlier = padded.get(inside)
     if not earlier or earlier.mode != "wrap" or any(earlier.amounts[axis]):

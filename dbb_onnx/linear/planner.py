@@ -12,13 +12,10 @@ from itertools import product
 from math import inf
 from operator import attrgetter, itemgetter
 
-from dbb_onnx.algebra import cost
+from dbb_onnx.algebra import Axis, Form, Kind, Move, cost, volume
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.form import BorderRefusal, Form, Move
+from dbb_onnx.algebra.form import BorderRefusal
 from dbb_onnx.algebra.lowering import check_weights, lower
-from dbb_onnx.algebra.size import volume
-from dbb_onnx.algebra.term import Kind
-from dbb_onnx.algebra.window import Axis
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
 from dbb_onnx.linear.graph import LinearGraph

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from dbb_onnx.algebra.form import Move
+from dbb_onnx.algebra import Move
 from dbb_onnx.graph import Graph, Node, Rewrite
 from dbb_onnx.linear.op import Rule
 

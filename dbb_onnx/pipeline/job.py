@@ -23,9 +23,8 @@ from dbb_onnx.files import protos
 from dbb_onnx.files.reading import ModelOrPath, open_model
 from dbb_onnx.files.storage import is_external
 from dbb_onnx.files.writing import save, serialized_size
-from dbb_onnx.graph import Graph
+from dbb_onnx.graph import Context, Graph
 from dbb_onnx.graph.annotation import annotate
-from dbb_onnx.graph.context import Context
 from dbb_onnx.passes.cleanup.declarations import ANNOTATE
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.pipeline.options import Options

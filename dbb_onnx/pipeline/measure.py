@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from onnx import NodeProto
 
-from dbb_onnx.algebra import cost
-from dbb_onnx.algebra.size import volume
+from dbb_onnx.algebra import cost, volume
 from dbb_onnx.files import protos
-from dbb_onnx.graph import Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.operators import FILTER_OPS, RESHAPES
+from dbb_onnx.graph import FILTER_OPS, RESHAPES, Graph, Node, Rewrite, Tensor
 from dbb_onnx.linear.filters import filter_form
 
 TENSOR_BYTES = 32  # a stored tensor's name and shape

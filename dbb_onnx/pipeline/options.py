@@ -8,7 +8,7 @@ from dbb_onnx.checks.settings import several
 from dbb_onnx.convert.plan import Conversions
 from dbb_onnx.convert.shapes import FixedShapes
 from dbb_onnx.errors import InputError
-from dbb_onnx.graph.context import InputShapes
+from dbb_onnx.graph import InputShapes
 from dbb_onnx.passes.custom import UserRewrite, as_pass
 from dbb_onnx.pipeline import LOWERINGS, PASSES, SIMPLIFICATIONS
 from dbb_onnx.targets import DEFAULT, TARGETS

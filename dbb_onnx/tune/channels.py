@@ -9,12 +9,11 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import guess, is_static
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.algebra import Array, guess, is_static
+from dbb_onnx.graph import ELEMENTWISE, Builder, Graph, Node, Rewrite, Tensor, Way
 from dbb_onnx.graph.axes import reduced_axes, roles
-from dbb_onnx.graph.operators import ELEMENTWISE, POOLS, RESIZES
-from dbb_onnx.graph.patches import Way, patches
+from dbb_onnx.graph.operators import POOLS, RESIZES
+from dbb_onnx.graph.patches import patches
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.folds.resample import with_channels

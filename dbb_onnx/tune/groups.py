@@ -5,11 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.lazy import Lazy
-from dbb_onnx.algebra.term import Filter, Kind, Term
-from dbb_onnx.algebra.window import POINT
-from dbb_onnx.algebra.wiring import Wiring
+from dbb_onnx.algebra import POINT, Filter, Form, Kind, Lazy, Term, Wiring
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_form

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dbb_onnx.algebra.size import guess, is_static
+from dbb_onnx.algebra import guess, is_static
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.graph.windows import read_window
 from dbb_onnx.linear.filters import filter_form

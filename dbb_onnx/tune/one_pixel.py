@@ -4,7 +4,7 @@ import copy
 
 from onnx import TensorProto
 
-from dbb_onnx.algebra.size import guess
+from dbb_onnx.algebra import guess
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.passes.base import Pass
 

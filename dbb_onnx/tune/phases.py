@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dbb_onnx.algebra.size import guess, is_static
+from dbb_onnx.algebra import guess, is_static
 from dbb_onnx.graph import Builder, Tensor
 from dbb_onnx.tune.runs import depthwise
 

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from dbb_onnx.algebra.size import guess
-from dbb_onnx.graph import Builder, Graph, Node
-from dbb_onnx.graph.operators import ELEMENTWISE
-from dbb_onnx.graph.patches import Way, walk
+from dbb_onnx.algebra import guess
+from dbb_onnx.graph import ELEMENTWISE, Builder, Graph, Node, Way, walk
 from dbb_onnx.tune.alternative import Site
 
 

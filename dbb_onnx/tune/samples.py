@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
-from dbb_onnx.algebra.size import guess, volume
+from dbb_onnx.algebra import guess, volume
 from dbb_onnx.checks.given import Feed
 from dbb_onnx.explain.census import multiply_adds
-from dbb_onnx.graph import Graph
+from dbb_onnx.graph import Fact, Graph
 from dbb_onnx.graph.excerpt import Excerpt
-from dbb_onnx.graph.facts import Fact
 from dbb_onnx.tune.alternative import Site
 
 MOST_CONVS, MOST_WEIGHTS = 4, 1 << 22  # the rest of a run is more of the same

@@ -17,7 +17,6 @@ from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.pipeline.job import Job, Result
 from dbb_onnx.report.record import Choice, Tuning
 from dbb_onnx.runtime import RunError
-from dbb_onnx.tune.activations import ACTIVATIONS
 from dbb_onnx.tune.alternative import Local
 from dbb_onnx.tune.channels import pad_channels
 from dbb_onnx.tune.fitting import fitted
@@ -37,7 +36,6 @@ ALTERNATIVES: Sequence[Pass | Local] = (
     *(for_block(block) for for_block in (widen_groups, pad_channels) for block in (16, 8)),  # AVX-512 and AVX2
     SOFTMAX,
     ONE_PIXEL,
-    ACTIVATIONS,
 )
 LEAST_GAIN = 1.03  # of everything together
 LEAST_STEP = 1.01  # of one alternative

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import guess, is_static
-from dbb_onnx.algebra.window import POINT, Axis, Window
+from dbb_onnx.algebra import POINT, Array, Axis, Window, guess, is_static
 from dbb_onnx.graph import Builder, Graph, Node, Tensor
 from dbb_onnx.graph.windows import read_window
 from dbb_onnx.linear.filters import filter_form

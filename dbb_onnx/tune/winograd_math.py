@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dbb_onnx.algebra.lazy import Array
+from dbb_onnx.algebra import Array
 
 POINTS = (0.0, 1.0, -1.0, 2.0, -2.0)  # in pairs, whose transforms share their even and odd halves
 

@@ -5,21 +5,18 @@ from functools import reduce
 
 import numpy as np
 
-from dbb_onnx.algebra.form import Form, Move
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.window import Axis
+from dbb_onnx.algebra import Array, Axis, Form, Move
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
-from dbb_onnx.graph.numpy_ops import margins, pad_value
+from dbb_onnx.graph.axes import pad_amounts
+from dbb_onnx.graph.numpy_ops import pad_value
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
 
 
 def pad(node: Node, output: Tensor) -> LinearOp | None:
-    parameters = node.parameters()
-    fill = np.array(pad_value(*parameters, **node.attributes))
-    amounts = margins(len(node.inputs[0].fact.dims), *parameters, **node.attributes)
-    return LinearOp(node.inputs[:1], surround(amounts, fill))
+    fill = np.array(pad_value(*node.parameters(), **node.attributes))
+    return LinearOp(node.inputs[:1], surround(pad_amounts(node), fill))
 
 
 def surround(amounts: Sequence[tuple[int, int]], fill: Array) -> Callable[[Form], Form]:

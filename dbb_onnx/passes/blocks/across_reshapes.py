@@ -6,9 +6,8 @@ Keras runs each 1-D Conv as a 2-D one between an Unsqueeze and a Squeeze, so sum
 
 from functools import reduce
 
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.operators import FILTER_OPS, RESHAPES, VIEWS
+from dbb_onnx.algebra import Form
+from dbb_onnx.graph import FILTER_OPS, RESHAPES, VIEWS, Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_op
 from dbb_onnx.linear.op import source_form
@@ -23,7 +22,7 @@ from dbb_onnx.passes.helpers.carry import Carry
 def sum_before_reshape(node: Node, graph: Graph) -> Rewrite | None:
     """Branches that each end in the same Reshape are added first. A skip joins them if it is reshaped already."""
     ends = [t.producer for t in node.inputs if t.only_reader and t.producer and t.producer.op in RESHAPES]
-    if not (ends and (branch := _branch(ends[0].inputs[0]))):
+    if not (ends and (branch := ends[0].inputs[0].chain((*FILTER_OPS, "Transpose"))[1])):
         return None
     opening, inner = branch[0].inputs[0].producer, ends[0].inputs[0]
     views, operands = [], []
@@ -36,9 +35,10 @@ def sum_before_reshape(node: Node, graph: Graph) -> Rewrite | None:
             operands.append(opening.outputs[0])
         else:
             return None
-        if not tensor.is_data or (tensor.fact.dims, operands[-1].fact.dims) != (
-            node.outputs[0].fact.dims,
-            inner.fact.dims,
+        if (
+            not tensor.is_data
+            or tensor.fact.dims != node.outputs[0].fact.dims
+            or operands[-1].fact.dims != inner.fact.dims
         ):
             return None
     if len(ends) > 1:
@@ -51,15 +51,6 @@ def sum_before_reshape(node: Node, graph: Graph) -> Rewrite | None:
         return None
     build.again(ends[0], {inner.name: total})
     return build.finish(channel_axis=1)
-
-
-def _branch(tensor: Tensor) -> list[Node]:
-    """The Convs and Transposes that lead to a tensor."""
-    nodes: list[Node] = []
-    while (node := tensor.producer) and node.op in (*FILTER_OPS, "Transpose"):
-        nodes.insert(0, node)
-        tensor = node.inputs[0]
-    return nodes
 
 
 def _with_skip(branch: list[Node], total: Node, operands: list[Tensor]) -> Form | None:

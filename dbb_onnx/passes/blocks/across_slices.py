@@ -1,23 +1,16 @@
 """A slice of channels picks rows or columns of a kernel. A slice in space is a window: a crop and a stride."""
 
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.size import Dim, Size
-from dbb_onnx.algebra.size_functions import END
-from dbb_onnx.algebra.window import POINT, Axis
+from dbb_onnx.algebra import END, POINT, Axis, Dim, Form, Size
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
-from dbb_onnx.graph.numpy_ops import slices
+from dbb_onnx.graph.axes import slice_bounds
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
 
 
 def slice_(node: Node, output: Tensor, strided: bool = False) -> LinearOp | None:
-    bounds = slices(len(node.inputs[0].fact.dims), *node.parameters(), **node.attributes)
-    if not strided and any(step != 1 for *_, step in bounds.values()):
-        return None
-    return _cut(
-        node.inputs[0], {axis: slice(int(start), int(end), step) for axis, (start, end, step) in bounds.items()}
-    )
+    bounds = {axis: slice(*bound) for axis, bound in slice_bounds(node).items()}
+    return _cut(node.inputs[0], bounds) if strided or all(bound.step == 1 for bound in bounds.values()) else None
 
 
 def split(node: Node, output: Tensor) -> LinearOp | None:

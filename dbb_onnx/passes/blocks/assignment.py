@@ -5,12 +5,9 @@ from itertools import groupby
 
 import numpy as np
 
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import Dim, Shape
+from dbb_onnx.algebra import Array, Dim, Form, Shape
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph import Node, Tensor
-from dbb_onnx.graph.operators import RESHAPES
+from dbb_onnx.graph import RESHAPES, Node, Tensor
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
 
@@ -77,8 +74,7 @@ def _line(tensor: Tensor, axis: int, grid: Shape) -> Array | Dim:
         shape = (1,) * (len(grid) - len(tensor.fact.dims)) + tensor.fact.dims
     if tensor.fact.constant:
         return np.broadcast_to(_along(tensor.value().reshape(shape), axis), grid[axis])  # type: ignore[arg-type]
-    while node and node.op in RESHAPES:
-        node = node.inputs[0].producer
+    node = tensor.chain(RESHAPES)[0].producer
     is_line = shape == tuple(size if at == axis else 1 for at, size in enumerate(grid))
     if not (is_line and node and node.op == "Range" and (node.inputs[0].scalar, node.inputs[2].scalar) == (0, 1)):
         raise Refusal("its positions are not a grid")

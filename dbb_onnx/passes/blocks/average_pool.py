@@ -2,11 +2,9 @@
 
 import numpy as np
 
+from dbb_onnx.algebra import Filter, Kind, Lazy, Window, Wiring
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.lazy import Lazy
-from dbb_onnx.algebra.term import Filter, Kind, channels_first
-from dbb_onnx.algebra.window import Window
-from dbb_onnx.algebra.wiring import Wiring
+from dbb_onnx.algebra.term import channels_first
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
 from dbb_onnx.graph.windows import read_window

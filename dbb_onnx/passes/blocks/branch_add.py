@@ -3,13 +3,10 @@
 import numpy as np
 from onnx import TensorProto
 
-from dbb_onnx.algebra.affine import Affine
-from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra import Affine, Form
 from dbb_onnx.algebra.kernel import widened
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.graph import REALS, RESHAPES, Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.axes import reduced_axes
-from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.operators import RESHAPES
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
 

@@ -3,55 +3,31 @@
 from dataclasses import replace
 
 from dbb_onnx import limits
-from dbb_onnx.algebra import kernel
+from dbb_onnx.algebra import Array, Filter, Form, Lazy, Term, Wiring, guess, is_static, kernel, volume
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra.bias import Bias
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.lazy import Array, Lazy
-from dbb_onnx.algebra.size import guess, is_static, volume
-from dbb_onnx.algebra.term import Filter, Term
-from dbb_onnx.algebra.wiring import Wiring
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.operators import RESHAPES
+from dbb_onnx.graph import RESHAPES, Builder, Graph, Node, Rewrite
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.base import Pass
 
 
-def _views(tensor: Tensor) -> tuple[Tensor, list[Node]]:
-    """The tensor that this is a Reshape of, and the nodes between them."""
-    nodes: list[Node] = []
-    while (node := tensor.producer) and node.op in RESHAPES:
-        nodes.insert(0, node)
-        tensor = node.inputs[0]
-    return tensor, nodes
-
-
 def add_to_matrix(node: Node, graph: Graph) -> Rewrite | None:
-    branches = [_views(tensor) for tensor in node.inputs]
+    branches = [tensor.chain(RESHAPES) for tensor in node.inputs]
     if not any(after for _, after in branches) or any(t.fact.shape != node.outputs[0].fact.shape for t in node.inputs):
         return None
     for (first, after), (second, other_after) in (branches, branches[::-1]):
         dense, conv = first.producer, second.producer
-        if not (
-            dense
-            and conv
-            and conv.op == "Conv"
-            and after
-            and (matrix := filter_form(dense))
-            and (form := filter_form(conv))
-        ):
+        if not (dense and conv and conv.op == "Conv" and after):
             continue
-        (source, before), (other, other_before) = _views(dense.inputs[0]), _views(conv.inputs[0])
+        if not ((matrix := filter_form(dense)) and (form := filter_form(conv))):
+            continue
+        (source, before), (other, other_before) = (each.inputs[0].chain(RESHAPES) for each in (dense, conv))
         if source is other and (flat := _as_matrix(form, matrix)) and len((both := matrix.plus(flat)).terms) == 1:
-            build = Builder(
-                graph,
-                node.outputs[0],
-                [*dict.fromkeys((*before, *other_before)), dense, conv, *after, *other_after, node],
-            )
-            build.repeat(after, {first.name: emit(both, build)})
-            return build.finish()
+            replaced = [*dict.fromkeys((*before, *other_before)), dense, conv, *after, *other_after, node]
+            build = Builder(graph, node.outputs[0], replaced)
+            return build.finish(build.repeat(after, {first.name: emit(both, build)}))
     return None
 
 

@@ -5,7 +5,7 @@ BatchNormalization, and Add, Sub, Mul, Div and Neg with a per-channel constant, 
 
 import numpy as np
 
-from dbb_onnx.algebra.affine import Affine
+from dbb_onnx.algebra import Affine
 from dbb_onnx.algebra.kernel import widened
 from dbb_onnx.algebra.term import channels_first
 from dbb_onnx.errors import Refusal

@@ -1,6 +1,6 @@
 """Transform IV: `concat(conv(x; A), conv(x; B)) = conv(x; concat(A, B))` along the channels."""
 
-from dbb_onnx.algebra.form import Form
+from dbb_onnx.algebra import Form
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
 from dbb_onnx.linear.op import LinearOp

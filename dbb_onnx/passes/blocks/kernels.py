@@ -5,7 +5,7 @@ Transform VI: a small kernel is a large one with zeros round it.
 A border term: `conv(pad(t + b)) = conv(pad(t)) + conv(pad(b * ones))`, which reads one channel and so is cheap.
 """
 
-from dbb_onnx.algebra.form import Move
+from dbb_onnx.algebra import Move
 from dbb_onnx.passes.base import Pass
 
 SEQUENCE = Pass(

@@ -2,12 +2,9 @@
 
 import numpy as np
 
-from dbb_onnx.algebra import kernel
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.algebra import Array, kernel
+from dbb_onnx.graph import REALS, Builder, Graph, Node, Rewrite, Tensor, Way, walk
 from dbb_onnx.graph.axes import works_on_rows
-from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.patches import Way, walk
 from dbb_onnx.passes.base import Pass
 
 ARITHMETIC = {"MatMul": np.matmul, "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}

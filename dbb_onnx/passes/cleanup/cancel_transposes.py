@@ -8,10 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.matching import match
-from dbb_onnx.graph.operators import ELEMENTWISE
-from dbb_onnx.graph.patches import Patch, Way, walk
+from dbb_onnx.graph import ELEMENTWISE, Builder, Graph, Node, Rewrite, Tensor, Way, match, walk
+from dbb_onnx.graph.patches import Patch
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.helpers.writer import Writer
 

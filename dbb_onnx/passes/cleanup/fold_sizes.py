@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from dbb_onnx.algebra.size import Dim, Size
+from dbb_onnx.algebra import Dim, Size
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.passes.base import ANY_NODE, Pass
 

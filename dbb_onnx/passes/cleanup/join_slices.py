@@ -2,10 +2,9 @@
 
 from typing import TypeAlias
 
-from dbb_onnx.algebra.size import Dim
-from dbb_onnx.algebra.size_functions import END
+from dbb_onnx.algebra import END, Dim
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite
-from dbb_onnx.graph.numpy_ops import slices
+from dbb_onnx.graph.axes import slice_bounds
 from dbb_onnx.passes.base import Pass
 
 Bound: TypeAlias = tuple[int, int, int]
@@ -13,14 +12,7 @@ LAST = 2**63 - 1
 
 
 def _bounds(node: Node | None) -> dict[int, Bound] | None:
-    if not node or node.op != "Slice" or not all(t.fact.constant for t in node.operands[1:] if t.name):
-        return None
-    dims, parameters = node.inputs[0].fact.shape, node.parameters()
-    axes = node.attributes.get("axes", parameters[2] if len(parameters) > 2 else None)
-    if dims is None and axes is not None and min(axes, default=0) < 0:
-        return None
-    found = slices(END if dims is None else len(dims), *parameters, **node.attributes)
-    return {axis: (int(start), int(end), step) for axis, (start, end, step) in found.items()}
+    return slice_bounds(node) if node and node.op == "Slice" and node.is_plain else None
 
 
 def join(node: Node, graph: Graph) -> Rewrite | None:
@@ -47,7 +39,7 @@ def _composed(first: Bound, second: Bound, length: Dim | None) -> Bound | None:
         return None
     if stop >= END:
         return start + skip, end, stride
-    if stop >= 0 <= end:
+    if stop >= 0 and end >= 0:
         return start + skip, min(end, start + stop), stride
     return (start + skip, stop + min(end, 0), stride) if stop < 0 and not 0 <= end < END else None
 

@@ -1,9 +1,9 @@
 """A row of Reshapes, Flattens, Squeezes, Unsqueezes and Transposes is one Transpose and one Reshape at most."""
 
-from dbb_onnx.algebra.size import Shape, product
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.algebra import Shape
+from dbb_onnx.algebra.size import product
+from dbb_onnx.graph import RESHAPES, VIEWS, Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.axes import permutation
-from dbb_onnx.graph.operators import RESHAPES, VIEWS
 from dbb_onnx.graph.reshapes import constant_target
 from dbb_onnx.passes.base import Pass
 

@@ -2,7 +2,7 @@
 
 import copy
 
-from dbb_onnx.algebra.size import Size
+from dbb_onnx.algebra import Size
 from dbb_onnx.files import protos
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.constants import has_effects
@@ -87,7 +87,7 @@ class _Body:
 
     def outside(self, tensor: Tensor) -> Tensor | None:
         """The outer tensor that this one is at every step. TensorFlow's Loops carry even their weights."""
-        unchanged = (start for start, now, then in self._carried if now is tensor is _origin(then))
+        unchanged = (start for start, now, then in self._carried if now is tensor is then.chain(["Identity"])[0])
         return next(unchanged, self._captured.get(tensor.name))
 
     def movable(self, tensor: Tensor) -> Tensor | None:
@@ -106,12 +106,6 @@ class _Body:
                 if has_effects(node) or (node.op != "Shape" and not found.isdisjoint(node.inputs)):
                     found.update(node.outputs)
         return found
-
-
-def _origin(tensor: Tensor) -> Tensor:
-    while tensor.producer and tensor.producer.op == "Identity":
-        tensor = tensor.producer.inputs[0]
-    return tensor
 
 
 PASS = Pass(

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from dbb_onnx.algebra.form import Move
-from dbb_onnx.graph import Graph, Node, Rewrite, Tensor
+from dbb_onnx.algebra import Move
+from dbb_onnx.graph import RESHAPES, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.constants import is_random
-from dbb_onnx.graph.operators import RESHAPES
 from dbb_onnx.linear.op import LinearOp
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.cleanup.remove_neutral import passed_on, passes_finite_values

@@ -7,12 +7,8 @@ from operator import or_
 import numpy as np
 from onnx import TensorProto
 
-from dbb_onnx.algebra.size import Size
-from dbb_onnx.algebra.size_functions import END
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.matching import Op, match, matched_nodes
-from dbb_onnx.graph.numpy_ops import slices
+from dbb_onnx.graph import REALS, Builder, Graph, Node, Op, Rewrite, Tensor, match, matched_nodes
+from dbb_onnx.graph.axes import roles
 from dbb_onnx.passes.base import Pass
 
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "PRelu": 1, "And": 1, "Or": 0, "Max": -inf, "Min": inf}
@@ -36,7 +32,8 @@ def passed_on(node: Node) -> Tensor | None:
     data, result = node.inputs[0], node.outputs[0].fact
     if node.op in NEUTRAL and node.arity == 2:
         for kept, other in (node.inputs, node.inputs[::-1]) if node.op in COMMUTATIVE else (node.inputs,):
-            if not kept.fact.constant and _does_not_grow(kept, other, node) and other.uniform == NEUTRAL[node.op]:
+            keeps_shape = other.fact.shape == () or (result.shape is not None and kept.fact.shape == result.shape)
+            if not kept.fact.constant and keeps_shape and other.uniform == NEUTRAL[node.op]:
                 return kept
     elif node.op == "Where" and (condition := data.uniform) is not None:
         chosen = node.inputs[1 if condition else 2]
@@ -48,12 +45,6 @@ def passed_on(node: Node) -> Tensor | None:
     return data if _changes_nothing(node) else None
 
 
-def _does_not_grow(kept: Tensor, other: Tensor, node: Node) -> bool:
-    if other.fact.shape == ():
-        return True
-    return kept.fact.shape is not None and kept.fact.shape == node.outputs[0].fact.shape
-
-
 def _changes_nothing(node: Node) -> bool:
     attributes, dims = node.attributes, node.inputs[0].fact.shape
     keeps_shape = dims is not None and dims == node.outputs[0].fact.shape
@@ -63,25 +54,13 @@ def _changes_nothing(node: Node) -> bool:
         case "Clip":
             return _bounds(node) == (-inf, inf)
         case "Resize":
-            is_plain = attributes.get("coordinate_transformation_mode", "half_pixel") in (
-                "half_pixel",
-                "asymmetric",
-                "align_corners",
-            )
-            scales = node.operand(2) or node.inputs[1] if node.arity > 1 else None
-            return is_plain and not node.operand(3) and scales is not None and scales.uniform == 1
+            return keeps_shape and roles(node)[0] == list(range(len(dims or ())))
         case "Pad":
             return not any(attributes["pads"]) if "pads" in attributes else node.inputs[1].uniform == 0
         case "Transpose":
             return "perm" in attributes and attributes["perm"] == sorted(attributes["perm"])
-        case "Slice" if dims is not None and all(t.fact.constant for t in node.operands[1:] if t.name):
-            bounds = slices(len(dims), *node.parameters(), **attributes)
-            return all(
-                step == 1 and start == 0 and end >= (END if isinstance(dims[axis], Size) else dims[axis])
-                for axis, (start, end, step) in bounds.items()
-            )
         case "Slice":
-            return keeps_shape and not node.operand(4)
+            return keeps_shape and (not node.operand(4) or node.inputs[4].uniform == 1)
         case "Gather" if keeps_shape and node.inputs[1].fact.constant and len(node.inputs[1].fact.dims) == 1:
             return np.array_equal(node.inputs[1].value(), np.arange(node.inputs[1].fact.elements))
         case "AveragePool":

@@ -2,9 +2,8 @@
 
 from collections.abc import Hashable
 
-from dbb_onnx.graph import Graph, Node, Rewrite, Tensor
+from dbb_onnx.graph import RESHAPES, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.constants import has_effects
-from dbb_onnx.graph.operators import RESHAPES
 from dbb_onnx.passes.base import ANY_NODE, INITIALIZER, Pass
 
 

@@ -6,11 +6,10 @@ So it can be carried across them, forward or backward, to a Conv or Gemm that ta
 import numpy as np
 from onnx import TensorProto
 
-from dbb_onnx.algebra.affine import Affine
+from dbb_onnx.algebra import Affine
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph import Graph, Node, Rewrite
-from dbb_onnx.graph.operators import RESIZES, VIEWS
-from dbb_onnx.graph.patches import Way
+from dbb_onnx.graph import VIEWS, Graph, Node, Rewrite, Way
+from dbb_onnx.graph.operators import RESIZES
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.blocks.conv_bn import AFFINE_OPS
 from dbb_onnx.passes.folds.resample import AVERAGE_POOLS, keeps_constants

@@ -5,15 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from dbb_onnx import limits
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.lazy import Array, Lazy
-from dbb_onnx.algebra.size import guess, is_static, volume
-from dbb_onnx.algebra.term import Filter, Kind
-from dbb_onnx.algebra.window import POINT
-from dbb_onnx.algebra.wiring import Wiring
+from dbb_onnx.algebra import POINT, Array, Filter, Form, Kind, Lazy, Wiring, guess, is_static, volume
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
-from dbb_onnx.graph.numpy_ops import slices
+from dbb_onnx.graph.axes import slice_bounds
 from dbb_onnx.linear.op import LinearOp, Rule
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.helpers.activation import choosing_channels_first, reshaped_transpose
@@ -28,8 +23,7 @@ def gather(node: Node, output: Tensor) -> LinearOp | None:
 
 def stepped_slice(node: Node, output: Tensor) -> LinearOp | None:
     """Such as BGR to RGB."""
-    dims = node.inputs[0].fact.dims
-    bounds = slices(len(dims), *node.parameters(), **node.attributes)
+    dims, bounds = node.inputs[0].fact.dims, slice_bounds(node)
     if len(bounds) != 1:
         return None
     ((axis, (start, end, step)),) = bounds.items()

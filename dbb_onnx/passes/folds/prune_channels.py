@@ -1,6 +1,6 @@
 """`slice(f(conv(x; W))) = f(conv(x; some rows of W))`: channels that are sliced away need not be computed."""
 
-from dbb_onnx.algebra.form import Move
+from dbb_onnx.algebra import Move
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.blocks import across_slices
 from dbb_onnx.passes.helpers.activation import choosing_channels_first

@@ -6,11 +6,8 @@ Its bias needs the resampling to turn a constant into the same constant.
 import numpy as np
 from onnx import TensorProto
 
-from dbb_onnx.algebra import cost
+from dbb_onnx.algebra import Form, Term, cost, guess, volume
 from dbb_onnx.algebra import window as windows
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.size import guess, volume
-from dbb_onnx.algebra.term import Term
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.graph.axes import roles

@@ -7,11 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dbb_onnx.algebra.lazy import Array, Lazy
-from dbb_onnx.algebra.size import guess
-from dbb_onnx.algebra.term import Filter, Kind, channels_first
-from dbb_onnx.algebra.window import Axis
-from dbb_onnx.algebra.wiring import Wiring
+from dbb_onnx.algebra import Array, Axis, Filter, Kind, Lazy, Wiring, guess
+from dbb_onnx.algebra.term import channels_first
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph import Node, Tensor
 from dbb_onnx.linear.op import LinearOp

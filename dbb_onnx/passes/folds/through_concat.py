@@ -3,7 +3,7 @@
 The algebra does the second by itself, where the parts are Convs that nothing else reads.
 """
 
-from dbb_onnx.algebra.form import Move
+from dbb_onnx.algebra import Move
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.passes.base import Pass
 

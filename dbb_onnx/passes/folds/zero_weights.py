@@ -4,12 +4,10 @@ from math import gcd
 
 import numpy as np
 
-from dbb_onnx.algebra.lazy import Array
-from dbb_onnx.algebra.size import guess
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.algebra import Array, guess
+from dbb_onnx.graph import ELEMENTWISE, Builder, Graph, Node, Rewrite, Tensor, Way, walk
 from dbb_onnx.graph.axes import MIXED, roles
-from dbb_onnx.graph.operators import ELEMENTWISE
-from dbb_onnx.graph.patches import Place, Way, walk
+from dbb_onnx.graph.patches import Place
 from dbb_onnx.graph.twins import first_bytes
 from dbb_onnx.linear.filters import filter_op
 from dbb_onnx.passes.base import Pass

@@ -4,14 +4,10 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
-from dbb_onnx.algebra.affine import Affine
-from dbb_onnx.algebra.form import Form
-from dbb_onnx.algebra.size import guess
+from dbb_onnx.algebra import Affine, Form, guess
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.matching import match
-from dbb_onnx.graph.patches import Patch, Place, Way, walk
+from dbb_onnx.graph import REALS, Builder, Graph, Node, Rewrite, Tensor, Way, match, walk
+from dbb_onnx.graph.patches import Patch, Place
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_form, filter_op
 from dbb_onnx.linear.fused import fused_nodes

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dbb_onnx import limits
-from dbb_onnx.algebra.lazy import Array, force
-from dbb_onnx.algebra.size import Shape, Size, volume
-from dbb_onnx.algebra.size_functions import END
+from dbb_onnx.algebra import END, Array, Shape, Size, is_static, volume
+from dbb_onnx.algebra.lazy import force
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph import Node, Tensor, concrete
+from dbb_onnx.graph import REALS, Node, Tensor, concrete
+from dbb_onnx.graph.axes import slice_bounds
 from dbb_onnx.graph.constants import MISFITS
-from dbb_onnx.graph.facts import REALS
-from dbb_onnx.graph.numpy_ops import NUMPY_OPS, slices
+from dbb_onnx.graph.numpy_ops import NUMPY_OPS
 from dbb_onnx.graph.operators import COMPARISONS
 
 FILLERS = frozenset({"ScatterND", "Where", "Concat", "Add"})
@@ -115,7 +114,7 @@ class Tracer:
             if node.op == "Mul" and (node.outputs[0].fact.dtype not in REALS or node.outputs[0] in decisive):
                 raise Refusal("it looks like hand-built padding, but its width could not be shown to be fixed")
             if node.op == "Slice":
-                if not self._slices_only_fixed_axes(node):
+                if not (node.is_plain and is_static(node.inputs[0].fact.dims[axis] for axis in slice_bounds(node))):
                     decisive |= dict.fromkeys(node.operands[1:3] + node.operands[4:])
                     if node.attributes:
                         raise Refusal(
@@ -131,13 +130,6 @@ class Tracer:
             values.append([dim.split()[1] - self.bases[dim.split()[0]] for dim in sizes.flat if isinstance(dim, Size)])
             values.append([dim for dim in sizes.flat if not isinstance(dim, Size)])
         return [max((int(abs(value)) for value in group if abs(value) < END), default=0) for group in values]
-
-    @staticmethod
-    def _slices_only_fixed_axes(node: Node) -> bool:
-        dims = node.inputs[0].fact.shape
-        if dims is None or not all(tensor.fact.constant for tensor in node.operands[1:] if tensor.name):
-            return False
-        return all(isinstance(dims[axis], int) for axis in slices(len(dims), *node.parameters(), **node.attributes))
 
     def _trace(self, sizes: dict[Size, int]) -> Ring | None:
         """None if the nodes fail at these sizes, as they would in a runtime."""

@@ -2,9 +2,8 @@
 
 from math import pi, sqrt
 
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite
-from dbb_onnx.graph.facts import COMMON_REALS
-from dbb_onnx.graph.matching import Op, Pattern, match, matched_nodes, product
+from dbb_onnx.graph import COMMON_REALS, Builder, Graph, Node, Op, Pattern, Rewrite, match, matched_nodes
+from dbb_onnx.graph.matching import product
 from dbb_onnx.passes.base import Pass
 
 x, GAIN, BEND = Pattern(), sqrt(2 / pi), 0.044715

@@ -3,11 +3,8 @@
 onnxruntime does this by itself only where all sizes are fixed.
 """
 
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.graph import COMMON_REALS, ELEMENTWISE, RESHAPES, Builder, Graph, Node, Rewrite, Tensor, Way, walk
 from dbb_onnx.graph.axes import works_on_rows
-from dbb_onnx.graph.facts import COMMON_REALS
-from dbb_onnx.graph.operators import ELEMENTWISE, RESHAPES
-from dbb_onnx.graph.patches import Way, walk
 from dbb_onnx.graph.reshapes import constant_target
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.helpers.writer import Writer

@@ -3,9 +3,8 @@
 import math
 from dataclasses import replace
 
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite
-from dbb_onnx.graph.facts import COMMON_REALS
-from dbb_onnx.graph.matching import Number, Op, Pattern, match, matched_nodes, product
+from dbb_onnx.graph import COMMON_REALS, Builder, Graph, Node, Number, Op, Pattern, Rewrite, match, matched_nodes
+from dbb_onnx.graph.matching import product
 from dbb_onnx.passes.base import Pass
 
 x, gated, offset, top = Pattern(), Pattern(), Number(), Number()

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from dbb_onnx.algebra.size import guess, is_static
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite
+from dbb_onnx.algebra import guess, is_static
+from dbb_onnx.graph import COMMON_REALS, Builder, Graph, Node, Number, Op, Pattern, Rewrite, match, matched_nodes
 from dbb_onnx.graph.axes import reduced_axes
-from dbb_onnx.graph.facts import COMMON_REALS
-from dbb_onnx.graph.matching import Number, Op, Pattern, match, matched_nodes
 from dbb_onnx.passes.base import Pass
 
 x, epsilon = Pattern(), Number()
