@@ -37,8 +37,7 @@ CALLS = [apply_passes, optimize, inspect, bench, lambda path: verify(path, path)
 
 
 @pytest.fixture(autouse=True)
-def _beside_a_model(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _beside_a_model(in_tmp_path):
     save_external(Path("in.onnx"))
     Path("earlier.json").write_text("earlier")
 

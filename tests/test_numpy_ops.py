@@ -2,12 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import operators, parse, run
+from helpers import operators, parse, run, view
 
 from dbb_onnx import apply_passes
-from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import Graph
-from dbb_onnx.graph.context import Context
 
 CONSTANTS = """<float[2,3] a = {1, -2, 3, -4, 5, 6}, int64[4] n = {7, -7, 6, -1}, int64[1] two = {2}, int64[1] back = {-1},
   int64[1] far = {-100}, int64[1] farther = {-200}, int64[1] zero = {0}, int64[2] same = {0, -1}, int64[4] sides = {0, -1, 1, 2},
@@ -43,7 +40,7 @@ CONSTANTS = """<float[2,3] a = {1, -2, 3, -4, 5, 6}, int64[4] n = {7, -7, 6, -1}
 )
 def test_value_and_shape_are_onnxruntimes(body):
     model = parse(f"g () => (y) {CONSTANTS} {{ {body} }}")
-    fact = Graph(model.graph, Context(model, Storage())).tensors["y"].fact
+    fact = view(model).tensors["y"].fact
     (expected,) = run(model, {})
     assert fact.shape == expected.shape
     np.testing.assert_array_equal(fact.value(), expected, strict=True)

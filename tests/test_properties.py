@@ -64,6 +64,8 @@ def test_a_block_becomes_one_conv(seed):
     assert ops(checked(*one_block(seed))) == {"Conv": 1}
 
 
+@example(1)
+@example(999)
 @given(seeds)
 def test_a_sum_in_any_spelling_becomes_one_conv(seed):
     found = ops(checked(*spelled_sum(seed)))

@@ -11,6 +11,7 @@ from dbb_onnx import optimize
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.mark.usefixtures("one_export_registry")
 @pytest.mark.parametrize("is_symbolic", [False, True], ids=["fixed", "symbolic"])
 @pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript", "torch.export"])
 @pytest.mark.parametrize("name", BLOCKS)

@@ -25,8 +25,7 @@ def broken(request):
 
 
 @pytest.fixture(autouse=True)
-def _beside_a_model(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _beside_a_model(in_tmp_path):
     onnx.save(parse(BLOCK), "in.onnx")
 
 
