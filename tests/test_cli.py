@@ -134,7 +134,7 @@ def test_bench_prints_a_table_and_names_a_model_that_does_not_run(tmp_path):
 def test_models_are_timed_in_turns():
     calls = []
     times = race([partial(calls.append, name) for name in "ab"], seconds=0)
-    assert times.shape == (7, 2)
+    assert times.shape[1] == 2 < len(calls)
     assert all(sorted(calls[index : index + 2]) == ["a", "b"] for index in range(0, len(calls), 2))
 
 

@@ -16,7 +16,7 @@ from test_files import WIDE, assert_usable, save_external
 from dbb_onnx import InputError, optimize
 from dbb_onnx.files import references, wire
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+pytestmark = [pytest.mark.skipif(sys.platform == "win32", reason="needs links"), pytest.mark.usefixtures("in_tmp_path")]
 REPORTS = [
     "optimize in.onnx out.onnx --no-verify --json",
     "optimize in.onnx out.onnx --no-verify --html",
@@ -24,11 +24,6 @@ REPORTS = [
     "inspect in.onnx --html",
     "bench in.onnx --seconds 0 --json",
 ]
-
-
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def everything():
@@ -169,6 +164,13 @@ def test_a_large_file_that_is_no_model_is_hardly_read(monkeypatch):
 def test_the_folder_is_not_searched_for_a_new_output_or_an_earlier_report(monkeypatch):
     save_external(Path("a/in.onnx"))
     onnx.save(parse(WIDE), "whole.onnx")
-    monkeypatch.setattr(references, "_may_name", lambda *_: pytest.fail("searched"))
+    Path("neighbour").touch()
+    honest = Path.open
+
+    def open_any_other(path, *arguments, **options):
+        assert path.name != "neighbour"
+        return honest(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_any_other)
     for models in ("a/in.onnx out.onnx", "whole.onnx whole.onnx"):
         assert command(*f"optimize {models} --no-verify --json r.json --html r.html".split()).exit_code == 0

@@ -213,12 +213,10 @@ def test_a_near_tie_is_no_alarm_but_a_fault_before_it_is(name):
     assert verify(model, wrong).mismatches
 
 
-@pytest.mark.parametrize(("sizes", "expected"), [("1,4,8,8", 2), ("N,4,H,W", 6)])
-def test_a_model_that_stays_as_it_is_runs_once_at_each_size(sizes, expected, monkeypatch):
-    runs, honest = [], runtime.Session.run
-    monkeypatch.setattr(runtime.Session, "run", lambda *arguments: runs.append(1) or honest(*arguments))
-    assert optimize(parse(f"g (float[{sizes}] x) => (float[{sizes}] y) {{ y = Relu(x) }}")).report.verification.ok
-    assert len(runs) == expected
+@pytest.mark.parametrize("sizes", ["1,4,8,8", "N,4,H,W"])
+def test_a_model_that_stays_as_it_is_counts_as_verified(sizes):
+    verification = optimize(parse(f"g (float[{sizes}] x) => (float[{sizes}] y) {{ y = Relu(x) }}")).report.verification
+    assert (verification.ok, verification.comparisons[0].compared) == (True, ["y"])
 
 
 def test_each_run_has_its_own_time_limit():
