@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -75,23 +76,37 @@ def on_cpu(model):
     return {op for _, op in runtime.Session(model, "cuda", threads=1).left_on_cpu()}
 
 
-def rewritten_pairs():
+def valid_variants(text):
+    """The model in each element type and at each of several opsets, where it is valid."""
+    variants = {}
     for dtype, opset in product(("float", "float16"), (None, 11, 13, 19, 21, 22)):
-        texts = {case_id(path): path.read_text() for path in CASES} | {"stage": FIXED_STAGE, "ghost": GHOST}
-        for name, text in texts.items():
-            try:
-                model = parse(re.sub(r"\bfloat(?=\[)", dtype, text), ir=10)
-                if opset:
-                    next(each for each in model.opset_import if not each.domain).version = opset
-                onnx.checker.check_model(model, full_check=True)
-                before = on_cpu(model)
-            except (ParseError, ValidationError, InferenceError, runtime.RunError):  # not at this type or opset
-                continue
-            results = [apply_passes(model)]
-            if name in ("stage", "ghost"):
-                tuned = [ACTIVATIONS, *(WINOGRAD.as_pass(lambda _, tile=tile: tile) for tile in (Tile(4), Tile(2, 2)))]
-                results += [rewritten(model, each) for each in (*tuned, pad_channels(8), widen_groups(8))]
-            yield from ((f"{name} in {dtype} at opset {opset or 'of its own'}", before, result) for result in results)
+        with suppress(ParseError, ValidationError, InferenceError):
+            model = parse(re.sub(r"\bfloat(?=\[)", dtype, text), ir=10)
+            standard = next(each for each in model.opset_import if not each.domain)
+            standard.version = opset or standard.version
+            onnx.checker.check_model(model, full_check=True)
+            variants[f"in {dtype} at opset {standard.version}"] = model
+    return variants
+
+
+def rewritten_pairs():
+    texts = {case_id(path): path.read_text() for path in CASES} | {"stage": FIXED_STAGE, "ghost": GHOST}
+    tuned = [ACTIVATIONS, *(WINOGRAD.as_pass(lambda _, tile=tile: tile) for tile in (Tile(4), Tile(2, 2)))]
+    for name, text in texts.items():
+        alternatives = (*tuned, pad_channels(8), widen_groups(8)) if name in ("stage", "ghost") else ()
+        for variant, model in valid_variants(text).items():
+            for result in (apply_passes(model), *(rewritten(model, each) for each in alternatives)):
+                yield f"{name} {variant}", model, result
+
+
+def placement_problem(model, result):
+    """A session takes longer than a rewrite, so the original is loaded only if the result gives cause."""
+    try:
+        after = on_cpu(result)
+    except runtime.RunError as error:
+        after = {f"does not load: {error}"}
+    with suppress(runtime.RunError):  # then the original does not load at this type or opset
+        return after and after - on_cpu(model)
 
 
 def check_placement():
@@ -99,16 +114,10 @@ def check_placement():
         "g (float[1,2,4,4] x, float[2,2,3,3] w_a) => (float[1,2,5,5] y) { y = ConvTranspose<pads=[0,0,1,1]>(x, w_a) }"
     )
     assert (on_cpu(parse(BLOCK)), on_cpu(parse(uneven))) == (set(), {"ConvTranspose"})
-    pairs, moved, unloadable = list(rewritten_pairs()), {}, set()
-    for name, before, result in pairs:
-        try:
-            if found := on_cpu(result) - before:
-                moved[name] = found
-        except runtime.RunError:
-            unloadable.add(name.split()[0])
+    pairs = list(rewritten_pairs())
     assert len(pairs) > 8 * len(CASES)
-    assert not moved, moved
-    assert not unloadable
+    problems = {name: problem for name, model, result in pairs if (problem := placement_problem(model, result))}
+    assert not problems, problems
 
 
 def test_what_we_emit_has_a_cuda_kernel(idle_cuda):
@@ -120,9 +129,9 @@ def check_rewrites_of_sizes():
     class Placed(runtime.Session):
         """Placed by the CUDA provider, and run on the CPU."""
 
-        def __init__(self, model, provider="cpu", **options):
-            super().__init__(model, **options)
-            self.left_on_cpu = real(model, provider, **options).left_on_cpu
+        def __init__(self, model, provider="cpu", *rest, **options):
+            super().__init__(model, "cpu", *rest, **options)
+            self.left_on_cpu = real(model, provider, *rest, **options).left_on_cpu
 
     real, runtime.Session, runtime.cuda_problem = runtime.Session, Placed, lambda: None
     timing.speedups = lambda runners, _: [1.5] * (len(runners) - 1)
@@ -181,8 +190,8 @@ def gpu(monkeypatch):
         lacks = breaks = ()
         tf32_error = staticmethod(lambda model: 0)
 
-        def __init__(self, model, provider="cpu", tf32=False, **options):
-            super().__init__(model, **options)
+        def __init__(self, model, provider="cpu", data_folder=None, custom_ops=(), deployment=None, tf32=False):
+            super().__init__(model, "cpu", data_folder, custom_ops, deployment)
             self.nodes = list(model.graph.node) if provider == "cuda" else []
             self.gain = 1 + (self.tf32_error(model) if tf32 else 0)
 
