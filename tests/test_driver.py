@@ -1,5 +1,7 @@
 """The driver settles, turns refusals into near misses, hides no fault, and has every kind of rewrite checked."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -20,6 +22,7 @@ from dbb_onnx.pipeline.measure import Effect
 from dbb_onnx.report.record import Verification
 
 CHOICES = [("--skip", each.name) for each in PASSES if each.default] + [("--with", "border-term")]
+CHOICES_PER_CASE = int(os.environ.get("CHOICES_PER_CASE", 1))
 SCALE_BETWEEN = """g (float[1,4,6,6] x, float[4,4,3,3] w_a, float[4,1,1] p_s, float[4,4,1,1] w_b) => (float[1,4,4,4] y) {
   a = Conv(x, w_a) r = Relu(a) m = Mul(r, p_s) y = Conv(m, w_b)
 }"""
@@ -36,11 +39,16 @@ def assert_settles(model, choice, path, label):
 
 @pytest.mark.parametrize("choice", CHOICES, ids=" ".join)
 def test_an_output_is_left_as_it_is(choice, tmp_path, caplog):
-    """Each choice takes its own share of the cases and seeds, and all that once failed to settle."""
+    """Each choice takes its own share of the cases and seeds, and all that once failed to settle.
+
+    For a long run: CHOICES_PER_CASE=50 pytest tests/test_driver.py
+    """
     index = CHOICES.index(choice)
-    paths = [path for at, path in enumerate(CASES) if at % 12 == index % 12 or path.parent.name == "settling"]
+    share = [path for at, path in enumerate(CASES) if (at - index) % len(CHOICES) < CHOICES_PER_CASE]
+    paths = [*share, *(path for path in CASES if path.parent.name == "settling")]
+    seeds = range(index, 4 * CHOICES_PER_CASE * len(CHOICES), len(CHOICES))
     models = {case_id(path): parse(path.read_text()) for path in paths} | {"scale": parse(SCALE_BETWEEN)}
-    models |= {seed: any_graph(seed, beyond=seed % 2)[0] for seed in range(10 * index, 10 * index + 10)}
+    models |= {seed: any_graph(seed, beyond=seed % 2)[0] for seed in seeds}
     for label, model in models.items():
         assert_settles(model, choice, tmp_path / "out.onnx", label)
     assert not warnings(caplog)

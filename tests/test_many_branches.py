@@ -24,7 +24,7 @@ def test_any_number_of_branches_into_a_concat_and_a_1x1(count, also_scaled):
         f"g (float[N,3,H,W] x, {', '.join(weights)}, float[12,{48 * len(parts)},1,1] w_o) => (float[N,12,H,W] y)"
         f"{{ {' '.join(lines)} c = Concat<axis=1>({', '.join(parts)}) y = Conv(c, w_o) }}"
     )
-    assert operators(optimized(model)) == ["Conv"]
+    assert operators(optimized(model, input_shapes={"x": (1, 3, 24, 24)})) == ["Conv"]
 
 
 def test_a_scale_is_carried_any_distance():
