@@ -24,6 +24,7 @@ def test_case(path, caplog):
     assert not warnings(caplog)
 
     mode, *words = notes["expect"].split()
+    assert mode in ("only", "most", "keep", "order") if words else mode == "same"
     if mode == "order":
         assert operators(result) == words
         return
