@@ -25,7 +25,6 @@ from test_verification import FAULTS, plant
 from dbb_onnx import InputError, apply_passes, optimize, runtime, verify
 from dbb_onnx.checks import timing
 from dbb_onnx.files import loading
-from dbb_onnx.tune.activations import ACTIVATIONS
 from dbb_onnx.tune.channels import pad_channels
 from dbb_onnx.tune.groups import widen_groups
 from dbb_onnx.tune.phases import Tile
@@ -91,7 +90,7 @@ def valid_variants(text):
 
 def rewritten_pairs():
     texts = {case_id(path): path.read_text() for path in CASES} | {"stage": FIXED_STAGE, "ghost": GHOST}
-    tuned = [ACTIVATIONS, *(WINOGRAD.as_pass(lambda _, tile=tile: tile) for tile in (Tile(4), Tile(2, 2)))]
+    tuned = [WINOGRAD.as_pass(lambda _, tile=tile: tile) for tile in (Tile(4), Tile(2, 2))]
     for name, text in texts.items():
         alternatives = (*tuned, pad_channels(8), widen_groups(8)) if name in ("stage", "ghost") else ()
         for variant, model in valid_variants(text).items():

@@ -106,6 +106,16 @@ def test_a_length_that_is_a_multiple_of_a_frame(frame):
     assert verify(model, model).ok
 
 
+def test_halving_and_doubling_many_times_asks_for_no_huge_input():
+    steps = "".join(
+        f"p{i} = MaxPool<kernel_shape=[2,2], strides=[2,2]>(t{i})  r{i} = Resize(p{i}, , twice)  "
+        f"t{i + 1} = Add(r{i}, t{i})  "
+        for i in range(14)
+    )
+    model = parse(f"g (float[1,4,H,W] t0) => (float[1,4,H,W] t14) <float[4] twice = {{1, 1, 2, 2}}> {{ {steps} }}")
+    assert verify(model, model).ok
+
+
 def test_a_size_at_which_the_original_fails_is_named():
     model = parse("g (float[N,T] x, float[57] w_a) => (float[N,57] y) { y = Add(x, w_a) }")
     assert verify(model, model).ok

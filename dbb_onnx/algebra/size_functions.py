@@ -10,6 +10,7 @@ from math import inf
 from dbb_onnx.algebra.size import Dim, Shape, Size, derived, guess, is_static, least, quotient, substituted
 
 END = 2**31 - 1  # no size is larger, so a Slice bound from here on means "to the edge"
+WIDEST_BROADCAST = 8  # sizes; past that they nest, so that a long chain of them takes linear time
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -62,8 +63,8 @@ def broadcast(*dims: Dim) -> Dim:
 
 
 def _broadcast_of(size: Size) -> list[Size]:
-    is_one = size.symbol and not size.number and size.symbol.function is broadcast
-    return [each for each in size.symbol.operands if isinstance(each, Size)] if is_one and size.symbol else [size]
+    parts = size.symbol.operands if size.symbol and not size.number and size.symbol.function is broadcast else ()
+    return [each for each in parts if isinstance(each, Size)] if 0 < len(parts) < WIDEST_BROADCAST else [size]
 
 
 def _age(size: Size) -> tuple[list[tuple[list[int], int]], int]:

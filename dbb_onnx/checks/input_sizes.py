@@ -6,36 +6,14 @@ from operator import floordiv
 from typing import TypeAlias
 
 from dbb_onnx.algebra import Dim, Size, guess
-from dbb_onnx.algebra.size import Symbol, symbols_under
+from dbb_onnx.algebra.size import Symbol, least, symbols_under
+from dbb_onnx.algebra.size_functions import divide
 from dbb_onnx.algebra.wiring import overlap
 from dbb_onnx.graph import INDICES, Graph, Node, concrete
 
-COMMON = (
-    64,
-    32,
-    48,
-    224,
-    256,
-    128,
-    512,
-    96,
-    160,
-    192,
-    320,
-    384,
-    576,
-    640,
-    1024,
-    1280,
-    1536,
-    2048,
-    4096,
-    16000,
-    16,
-    8,
-    1,
-)
+COMMON = (64, 32, 48, 224, 256, 128, 512, 96, 160, 192, 320, 384, 576, 640, 1024, 1280, 1536, 2048, 4096, 16000)
 TOKENS = 16  # each can stand for much work, such as a syllable of speech
+COARSEST = 4096  # stride
 MOST_PIXELS = 1 << 21
 
 
@@ -85,11 +63,23 @@ class InputSizes:
             self._learn(graph.nodes)
 
     def _learn(self, nodes: Sequence[Node]) -> None:
-        for dim in {dim for node in nodes for tensor in node.outputs for dim in tensor.fact.shape or ()}:
+        dims = {dim for node in nodes for tensor in node.outputs for dim in tensor.fact.shape or ()}
+        extents: dict[Symbol, set[Extent | None]] = {}
+        strides: dict[Symbol, int] = {}
+        for symbol in symbols_under(dims):
+            terms = [term for each in symbol.operands if isinstance(each, Size) for term in each.terms]
+            parts = [(part, abs(scale)) for factors, scale in terms for part in factors]
+            extents[symbol] = set().union(*(extents[part] for part, _ in parts)) or {self.of_symbol.get(symbol)}
+            strides[symbol] = max([1, *(strides[part] // scale for part, scale in parts)])
+            if symbol.function in (floordiv, divide) and isinstance(symbol.operands[1], int):
+                strides[symbol] *= symbol.operands[1]
+            if len(extents[symbol]) == 1 and (extent := next(iter(extents[symbol]))):
+                extent.stride = max(extent.stride, min(strides[symbol], COARSEST))
+        for dim in (dim for dim in dims if least(dim) < 1):
             if extent := self._extent(dim):
                 extent.least = max(extent.least, self._solve(dim, 1))
-                quotients = (symbol for symbol in symbols_under([dim]) if symbol.function is floordiv)
-                extent.stride = max([extent.stride, *(guess(symbol.operands[1]) for symbol in quotients)])
+        for symbol, extent in self.of_symbol.items():
+            extent.least = max(extent.least, int(symbol.least))
         for dim, fixed in dict.fromkeys(pair for node in nodes for pair in concrete.demands(node)):
             if isinstance(fixed, int) and fixed > 1 and (extent := self._extent(dim)):
                 fitting = range(self._solve(dim, fixed), self._solve(dim, fixed + 1))
@@ -121,7 +111,14 @@ class InputSizes:
     def _search(self) -> Iterator[Sizes]:
         usual = {extent: extent.usual for extent in self.extents}
         yield usual
-        for size in (*COMMON, *sorted(self._numbers)[:16], *(4 * size for size in sorted(self._numbers)[:16])):
+        for size in (
+            *COMMON,
+            16,
+            8,
+            1,
+            *sorted(self._numbers)[:16],
+            *(4 * size for size in sorted(self._numbers)[:16]),
+        ):
             free = [extent for extent in self.lengths if not extent.exact]
             if size ** min(len(free), 2) <= MOST_PIXELS:
                 yield usual | dict.fromkeys(free, size)

@@ -12,18 +12,8 @@ from onnx import TensorProto
 
 from dbb_onnx import limits
 from dbb_onnx.algebra import Lazy
-from dbb_onnx.algebra.size import (
-    Dim,
-    Shape,
-    Size,
-    is_static,
-    least,
-    newest_unknown,
-    next_serial,
-    product,
-    require,
-    substituted,
-)
+from dbb_onnx.algebra.size import Dim, Shape, Size, is_static, least, newest_unknown, next_serial, product, require
+from dbb_onnx.algebra.size_functions import unless_zero
 from dbb_onnx.errors import Disputed, InputError, Refusal
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import onnx_inference, operators
@@ -171,7 +161,9 @@ class Inference:
     def _by_rule(self, node: Node) -> list[Fact] | None:
         if node.op not in SHAPE_RULES:
             return None
-        is_contested = node.op in _CONTESTED
+        is_contested = node.op in _CONTESTED or (
+            node.op == "Concat" and any(0 in (t.fact.shape or ()) for t in node.inputs)
+        )
         try:
             fact = Fact(_element_type(node), SHAPE_RULES[node.op](node))
         except Disputed:
@@ -204,8 +196,8 @@ def _never_zero(node: Node) -> Iterator[Dim]:
         yield from (size for size, asked in zip(shape, target, strict=True) if -1 in target and asked != -1)
     elif node.op in operators.BROADCASTING:  # zero cannot be broadcast against what a Reshape copies in its place
         for size, other in (each for pair in demands(node) for each in (pair, pair[::-1])):
-            if isinstance(size, Size) and (symbol := size.symbol) and not size.number and symbol.least == 0:
-                yield from [size] if least(substituted(other, {symbol: 0})) > 1 else ()
+            if isinstance(other, Size) and (symbol := other.symbol) and symbol.function is unless_zero:
+                yield from [size] if symbol.operands[0] == size and least(other.number + symbol.operands[1]) > 1 else ()
 
 
 def _element_type(node: Node) -> int:

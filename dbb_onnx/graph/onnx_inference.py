@@ -22,12 +22,16 @@ _AGREED = REDUCTIONS | {
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger", "DeformConv"),
     *("MatMulInteger", "QLinearMatMul", "Attention", "RMSNormalization", "Bernoulli", "RandomNormal", "RandomUniform"),
     *("RandomNormalLike", "RandomUniformLike", "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"),
+    *("CenterCropPad", "MaxUnpool", "Col2Im", "AffineGrid"),
 }
 
 
 def believed(node: Node, opset: int) -> list[Fact]:
     facts = claimed(node, opset)
-    if node.op in _AGREED:
+    has_scores = node.op == "Attention" and len(facts) > 3  # whose length ONNX takes without the past
+    if has_scores or (node.op == "NonZero" and node.inputs[0].fact.shape == ()):
+        node.is_disputed = True
+    elif node.op in _AGREED:
         return facts
     return [fact if fact.shape is None else of_rank(fact.dtype, fact.shape) for fact in facts]
 

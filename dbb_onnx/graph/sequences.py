@@ -19,7 +19,7 @@ def _split(node: Node) -> Fact:
 
 
 def _concat(node: Node) -> Fact:
-    item, axis = _item(node), node.attributes["axis"]
+    item, axis = _picked(node), node.attributes["axis"]
     if not node.attributes.get("new_axis"):
         return with_size(item, axis, unknown(guess(item.dims[axis])))
     at = range(len(item.dims) + 1)[axis]

@@ -13,7 +13,7 @@ import numpy as np
 from dbb_onnx.algebra import Dim, Shape, Size, guess, is_static, volume
 from dbb_onnx.algebra import window as windows
 from dbb_onnx.algebra.size import least, product, unknown
-from dbb_onnx.algebra.size_functions import broadcast, broadcast_shapes, maximum, sliced
+from dbb_onnx.algebra.size_functions import broadcast, broadcast_shapes, divide, maximum, sliced
 from dbb_onnx.errors import Refusal
 from dbb_onnx.graph.facts import INDICES
 from dbb_onnx.graph.nodes import Node, Tensor
@@ -72,15 +72,16 @@ def _windowed(node: Node) -> Shape:
     sizes = windows.outputs(window, tuple(lengths))
     if node.op != "Conv" and is_same and any(axis.dilation > 1 for axis in window):
         sizes = tuple(unknown(guess(size)) for size in sizes)  # onnxruntime leaves the dilation out of the padding
-    # onnxruntime may pool once where the window is larger than the input.
-    sizes = tuple(unknown(1) if isinstance(size, int) and size < 1 else size for size in sizes)
-    if ceil_mode:  # ONNX's inference may count a last window that starts in the padding
+    elif ceil_mode:  # ONNX's inference may count a last window that starts in the padding
         plain = read_window(node, honour_ceil_mode=False)
         counted = [
-            (length + axis.extra + axis.stride - 1) // axis.stride for axis, length in zip(plain, lengths, strict=True)
+            (size + axis.extra + axis.stride - 1) // axis.stride for axis, size in zip(plain, lengths, strict=True)
         ]
         sizes = tuple(a if a == b else unknown(guess(a)) for a, b in zip(sizes, counted, strict=True))
-    return (batch, channels, *sizes)
+    elif node.op.endswith("Pool") and not is_same:  # onnxruntime rounds towards zero, so it may pool a short input once
+        pairs = zip(window, lengths, strict=True)
+        sizes = tuple(divide(length + axis.extra - axis.stride, axis.stride) + 1 for axis, length in pairs)
+    return (batch, channels, *(unknown(1) if isinstance(size, int) and size < 1 else size for size in sizes))
 
 
 def _unplaced(node: Node, lengths: Sequence[Dim]) -> list[Dim]:
@@ -130,12 +131,15 @@ def _slice(node: Node) -> Shape:
 
 
 def _concat(node: Node) -> Shape:
-    columns = list(zip(*(tensor.fact.dims for tensor in node.operands), strict=True))
+    shapes = [tensor.fact.dims for tensor in node.operands]
+    columns = list(
+        zip(*([shape for shape in shapes if 0 not in shape] or shapes), strict=True)
+    )  # onnxruntime skips those
     joined = range(len(columns))[node.attributes["axis"]]
     for column in columns[:joined] + columns[joined + 1 :]:
         _check_equal(column)
     dims = [next((dim for dim in column if isinstance(dim, int)), column[0]) for column in columns]
-    dims[joined] = sum(columns[joined])
+    dims[joined] = sum(shape[joined] for shape in shapes)
     return tuple(dims)
 
 

@@ -93,6 +93,7 @@ def evaluate_sizes(node: Node, dtype: int) -> Fact | None:
 def _fits(value: Dim, dtype: int) -> bool:
     """A size with a huge number in it could wrap round in a runtime."""
     if isinstance(value, Size):
-        return all(abs(number) < END for number in (value.number, *(each for _, each in value.terms)))
+        bound = END if dtype == TensorProto.INT64 else 2**16
+        return all(abs(number) < bound for number in (value.number, *(each for _, each in value.terms)))
     bound = 2**63 if dtype == TensorProto.INT64 else 2**31
     return bool(-bound <= value < bound)

@@ -14,8 +14,10 @@ from dbb_onnx.passes.base import Pass
 
 def average_pool(node: Node, output: Tensor) -> LinearOp | None:
     window, lengths = read_window(node, honour_ceil_mode=False), node.inputs[0].fact.dims[2:]
-    if windows.outputs(window, lengths) != output.fact.dims[2:]:
+    if node.attributes.get("ceil_mode") and windows.outputs(window, lengths) != output.fact.dims[2:]:
         raise Refusal("ceil_mode can add a last window that averages fewer pixels, which no Conv can do")
+    if any(isinstance(size, int) and size < 1 for size in windows.outputs(window, lengths)):
+        raise Refusal("its window is larger than its input, which no Conv allows")
     if any(axis.dilation > 1 for axis in window) and node.attributes.get("auto_pad", "").startswith("SAME"):
         raise Refusal("runtimes disagree on SAME padding with dilation", "export with explicit pads")
     padded = any(any(axis.overhangs(length)) for axis, length in zip(window, lengths, strict=True))

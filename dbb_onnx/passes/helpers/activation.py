@@ -5,20 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from dbb_onnx.algebra import Form, cost
-from dbb_onnx.graph import (
-    ELEMENTWISE,
-    Builder,
-    Graph,
-    Node,
-    Op,
-    Pattern,
-    Rewrite,
-    Tensor,
-    Way,
-    match,
-    matched_nodes,
-    walk,
-)
+from dbb_onnx.graph import ELEMENTWISE, Builder, Graph, Node, Rewrite, Tensor, Way, walk
+from dbb_onnx.graph.matching import Op, Pattern, match, matched_nodes
 from dbb_onnx.linear.emit import emit
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.linear.op import Rule
