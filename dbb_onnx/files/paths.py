@@ -39,13 +39,8 @@ def is_file(path: Path) -> bool:
 
 def is_among(path: Path, others: Iterable[Path]) -> bool:
     """Whether it is an existing file that one of the others leads to as well."""
-    own = _identity(path)
-    return own is not None and own in map(_identity, others)
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino
+    for other in others:
+        with suppress(OSError, ValueError):
+            if path.samefile(other):
+                return True
+    return False
