@@ -1,13 +1,12 @@
 """Which data files beside an output may be taken, replaced or removed."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 from dbb_onnx.files import paths
-from dbb_onnx.files.data_names import data_name, is_named_after
+from dbb_onnx.files.data_names import data_paths, is_named_after
 from dbb_onnx.files.references import is_named_in, named_by
 from dbb_onnx.files.storage import Storage
 
@@ -20,34 +19,26 @@ class DataFiles:
         self._marks.mkdir(exist_ok=True)
         is_in_place = storage.model is not None and paths.entry(storage.model) == paths.entry(output)
         self._inputs = set() if is_in_place else storage.data_files
-        self._current: set[Path] = set()
+        self.current: set[Path] = set()  # those that the model being replaced names
         with suppress(OSError):  # an output that cannot be read keeps its data files
-            self._current = named_by(output)
+            self.current = named_by(output)
 
     def choose(self) -> Path:
         """`OUTPUT.data`, unless that file is not the replaced model's alone."""
         return next(
             data
-            for data in self._options()
-            if not os.path.lexists(data) or (self.is_current(data) and not self._is_shared(data))
+            for data in data_paths(self._output)
+            if not os.path.lexists(data) or (data in self.current and not self._is_shared(data))
         )
 
     def spare(self) -> Path:
-        return next(data for data in self._options() if not os.path.lexists(data) and not self.is_current(data))
-
-    def is_current(self, data: Path) -> bool:
-        """Whether the model that is being replaced names it."""
-        return data in self._current
+        return next(data for data in data_paths(self._output) if not os.path.lexists(data) and data not in self.current)
 
     def mark(self, new: Iterable[Path]) -> None:
         """Of the replaced model's files, only those named after it count as its own."""
-        old = [
-            data
-            for data in self._current
-            if data.parent == self._output.parent and is_named_after(self._output, data.name)
-        ]
-        for data in (*old, *new):
-            (self._marks / data.name).touch()
+        for data in (*self.current, *new):
+            if is_named_after(self._output, data):
+                (self._marks / data.name).touch()
 
     def remove_orphans(self) -> None:
         for mark in list(self._marks.iterdir()):
@@ -56,9 +47,6 @@ class DataFiles:
                 if paths.is_file(data) and not (paths.is_among(data, named_by(self._output)) or self._is_shared(data)):
                     data.unlink()
             mark.unlink()
-
-    def _options(self) -> Iterator[Path]:
-        return (self._output.with_name(data_name(self._output, number)) for number in count())
 
     def _is_shared(self, data: Path) -> bool:
         """With the input, or with another model such as a backup."""

@@ -42,9 +42,8 @@ def _name_clash(path: Path, models: Sequence[Path], taken: Sequence[Path]) -> st
     own = _places([path])
     if paths.is_among(path, taken) or own & _places(taken):
         return "it is in use for something else"
-    for model in _places(models):
-        if any(place.parent == model.parent and is_named_after(model, place.name) for place in own):
-            return "that name is for a model's weights"
+    if any(is_named_after(model, place) for model in _places(models) for place in own):
+        return "that name is for a model's weights"
     return None
 
 

@@ -75,7 +75,7 @@ def save(model: ModelProto, path: Path, storage: Storage) -> int:
             size = sum(staged.stat().st_size for staged, _ in moves[-2:])
             storage.check_unchanged()
             with uninterrupted():
-                data_files.mark(target for _, target in moves if target != path)
+                data_files.mark(target for _, target in moves)
                 for staged, target in moves:
                     staged.replace(target)
         finally:
@@ -104,7 +104,7 @@ def _stage_with_data(model: ModelProto, path: Path, storage: Storage, folder: Pa
         return [(staged_data, data), (staged_model, path)]
 
     data, moves = data_files.choose(), []
-    if data_files.is_current(data):
+    if data in data_files.current:
         # Two files cannot be swapped at once, so the model first moves to a copy of the new data.
         with (folder / "data").open("rb") as source, durable(folder / "spare-data", like=path) as copy:
             shutil.copyfileobj(source, copy, CHUNK)
