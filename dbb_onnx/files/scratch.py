@@ -10,13 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import gettempdir
-from typing import TYPE_CHECKING
 from zlib import crc32
 
 from dbb_onnx.files.signals import uninterrupted
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
 
 
 @contextmanager
@@ -31,7 +27,8 @@ def folder_beside(output: Path) -> Iterator[Path]:
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
     for found in Path(gettempdir()).glob(f"dbb-onnx-{'[0-9a-f]' * 16}.*"):
-        _clear(_lock(found))
+        with suppress(OSError), _claimed(found.with_suffix(".tmp"), wait=False):
+            pass  # its run is dead, and giving up the claim removes it
     folder = Path(gettempdir(), f"dbb-onnx-{os.urandom(8).hex()}.tmp")
     try:
         with _claimed(folder):
@@ -43,28 +40,20 @@ def temporary_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def _claimed(folder: Path) -> Iterator[Path]:
-    lock = _lock(folder)
-    try:
-        lock.acquire()
-        yield folder
-    finally:
-        _clear(lock)
-
-
-def _lock(folder: Path) -> "BaseFileLock":
+def _claimed(folder: Path, wait: bool = True) -> Iterator[Path]:
+    """Afterwards the folder and its lock are removed, unless another run holds them."""
     from filelock import FileLock  # here, as it would slow every start
 
-    return FileLock(folder.with_suffix(".lock"))
-
-
-def _clear(lock: "BaseFileLock") -> None:
-    """Remove a folder and its lock, unless another run holds them."""
-    path = Path(lock.lock_file)
-    with uninterrupted(), suppress(OSError):
-        lock.acquire(blocking=False)
-        try:
-            shutil.rmtree(path.with_suffix(".tmp"), ignore_errors=True)
-            path.unlink()  # while it is held, so that a waiter starts again; on Windows the release does this
-        finally:
-            lock.release(force=True)
+    lock_file = folder.with_suffix(".lock")
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(blocking=wait)
+        yield folder
+    finally:
+        with uninterrupted(), suppress(OSError):
+            lock.acquire(blocking=False)  # the first try may have failed or been interrupted
+            try:
+                shutil.rmtree(folder, ignore_errors=True)
+                lock_file.unlink()  # while it is held, so that a waiter starts again; on Windows the release does this
+            finally:
+                lock.release(force=True)
