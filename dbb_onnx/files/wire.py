@@ -15,11 +15,9 @@ from onnx import GraphProto, ModelProto, TensorProto
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import is_external, leave_in_file, make_inline
 
-GRAPH, INITIALIZER, RAW_DATA = (
-    ModelProto.GRAPH_FIELD_NUMBER,
-    GraphProto.INITIALIZER_FIELD_NUMBER,
-    TensorProto.RAW_DATA_FIELD_NUMBER,
-)
+GRAPH = ModelProto.GRAPH_FIELD_NUMBER
+INITIALIZER = GraphProto.INITIALIZER_FIELD_NUMBER
+RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
 VARINT, SIZED = 0, 2  # the wire types of an integer, and of a field that has a length
 FIXED_BYTES = {1: 8, 5: 4}
 LARGE = 1 << 16
@@ -48,7 +46,12 @@ def fields(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, int, int
     while start < end:
         file.seek(start)
         key = _read_varint(file)
-        length = _length(file, key)
+        number, kind = key >> 3, key & 7
+        if not number or kind not in (VARINT, SIZED, *FIXED_BYTES):
+            raise DecodeError
+        if kind == VARINT:
+            _read_varint(file)  # only to get past it
+        length = _read_varint(file) if kind == SIZED else FIXED_BYTES.get(kind, 0)
         value = file.tell()
         if value + length > end:
             raise DecodeError
@@ -65,17 +68,6 @@ def _without(file: BinaryIO, start: int, end: int, number: int) -> tuple[bytes, 
             spans.append((value_start, value_end))
             start = value_end
     return b"".join(between(file, *span) for span in [*kept, (start, end)] if span[0] < span[1]), spans
-
-
-def _length(file: BinaryIO, key: int) -> int:
-    """How many bytes are left of the field whose key has just been read."""
-    number, kind = key >> 3, key & 7
-    if not number or kind not in (VARINT, SIZED, *FIXED_BYTES):
-        raise DecodeError
-    if kind in FIXED_BYTES:
-        return FIXED_BYTES[kind]
-    value = _read_varint(file)
-    return value if kind == SIZED else 0
 
 
 def between(file: BinaryIO, start: int, end: int) -> bytes:
@@ -99,38 +91,26 @@ def pieces(model: ModelProto, content: Callable[[TensorProto], Piece | None]) ->
     initializers: list[Piece] = []
     for tensor in model.graph.initializer:
         if raw := content(tensor):
-            parts = _spliced(_as_inline(tensor), RAW_DATA, _field(RAW_DATA, [raw]))
+            if is_external(tensor):
+                tensor = deepcopy(tensor)
+                make_inline(tensor)
+            parts = _spliced(tensor, RAW_DATA, _field(RAW_DATA, [raw]))
         else:
             parts = [_piece(tensor.SerializeToString())]
         initializers += _field(INITIALIZER, parts)
     return _spliced(model, GRAPH, _field(GRAPH, _spliced(model.graph, INITIALIZER, initializers)))
 
 
-def _as_inline(tensor: TensorProto) -> TensorProto:
-    if not is_external(tensor):
-        return tensor
-    copy = deepcopy(tensor)
-    make_inline(copy)
-    return copy
-
-
 def _spliced(message: Message, number: int, field: list[Piece]) -> list[Piece]:
     """A message with `field` in place of one of its own. Fields go by number, as OpenVINO tells ONNX by the first."""
     before, after, fields = type(message)(), type(message)(), message.DESCRIPTOR.fields
+    if len(UnknownFieldSet(message)):  # those of a newer ONNX, which go last and which only a whole copy takes along
+        after.CopyFrom(message)
+        for each in fields:
+            after.ClearField(each.name)
     protos.copy_fields(message, before, {each.name for each in fields if each.number >= number})
     protos.copy_fields(message, after, {each.name for each in fields if each.number <= number})
-    return [_piece(before.SerializeToString()), *field, _piece(after.SerializeToString() + _unknown_fields(message))]
-
-
-def _unknown_fields(message: Message) -> bytes:
-    """Those of a newer ONNX, which protobuf writes last."""
-    if not len(UnknownFieldSet(message)):
-        return b""
-    rest = type(message)()
-    rest.CopyFrom(message)
-    for field in message.DESCRIPTOR.fields:
-        rest.ClearField(field.name)
-    return rest.SerializeToString()
+    return [_piece(before.SerializeToString()), *field, _piece(after.SerializeToString())]
 
 
 def _field(number: int, value: list[Piece]) -> list[Piece]:
