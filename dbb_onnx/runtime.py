@@ -14,7 +14,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto, helper
+from onnx import ModelProto, parser
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import InputError
@@ -52,26 +52,19 @@ def onnxruntime() -> Any:
     return onnxruntime
 
 
-def declare(name: str, array: Array) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-
-
 @contextmanager
-def _as_run_error() -> Iterator[None]:
+def _as_run_error(provider: str = "cpu") -> Iterator[None]:
+    """Around a call to onnxruntime, whose failure is then a `RunError` and no line in its log.
+
+    CUDA logs for the whole process, whatever a session's level: a line for each ScatterND and each cuDNN retry.
+    """
+    if provider == "cuda":
+        onnxruntime().set_default_logger_severity(4)
     try:
         yield
     except Exception as error:  # onnxruntime's exceptions have no common base
         text = " ".join(str(error).split())
         raise RunError(re.sub("|".join(ERROR_NOISE), "", text)[:300].rstrip(". ")) from error
-
-
-@contextmanager
-def _quiet(provider: str) -> Iterator[None]:
-    """CUDA logs for the whole process, whatever a session's level: a line for each ScatterND and each cuDNN retry."""
-    if provider == "cuda":
-        onnxruntime().set_default_logger_severity(4)
-    try:
-        yield
     finally:
         if provider == "cuda":
             onnxruntime().set_default_logger_severity(2)  # its default; the level cannot be read
@@ -151,7 +144,7 @@ class Session:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
             # At each new size, cuDNN takes ten seconds to prepare its best kernels for a MobileOne. Plain ones will do.
             settings = {} if deployment or tf32 else {"use_tf32": "0", "cudnn_conv_algo_search": "DEFAULT"}
-        with _as_run_error(), _quiet(provider):
+        with _as_run_error(provider):
             for library in custom_ops:
                 options.register_custom_ops_library(library)
             providers = [(PROVIDERS[provider], settings)]
@@ -175,7 +168,7 @@ class Session:
             self._alarm = _Alarm(seconds)
         options = self._alarm.options
         try:
-            with _as_run_error(), _quiet(self._provider):
+            with _as_run_error(self._provider):
                 arrays = {name: np.asarray(array, order="C") for name, array in feeds.items()}
                 values = self._session.run(None, arrays, options)
         except RunError as error:
@@ -226,13 +219,10 @@ def cuda_problem() -> str | None:
         return "no NVIDIA driver is installed"
     with redirect_stdout(io.StringIO()):
         ort.preload_dlls()
-    ones = np.ones((1, 1, 2, 2), np.float32)
-    conv = helper.make_node("Conv", ["x", "x"], ["y"])
-    graph = helper.make_graph([conv], "probe", [declare("x", ones)], [helper.make_empty_tensor_value_info("y")])
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    probe = '<ir_version: 8, opset_import: ["" : 17]> g (float[1,1,2,2] x) => (float[1,1,1,1] y) { y = Conv(x, x) }'
     try:
-        session = Session(model, "cuda")
-        session.run({"x": ones})
+        session = Session(parser.parse_model(probe), "cuda")
+        session.run({"x": np.ones((1, 1, 2, 2), np.float32)})
     except RunError as error:
         return str(error)
     return "onnxruntime put a Conv on the CPU" if session.left_on_cpu() else None
