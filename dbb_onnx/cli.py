@@ -62,13 +62,9 @@ def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, 
     return shapes
 
 
-_input_shape_option = click.option(
-    "--input-shape",
-    "input_shapes",
-    metavar="NAME=1,3,224,224",
-    multiple=True,
-    callback=_shapes,
-    help="A size to work at; symbolic sizes stay symbolic. Repeatable.",
+_shape_option = partial(click.option, metavar="NAME=1,3,224,224", multiple=True, callback=_shapes)
+_input_shape_option = _shape_option(
+    "--input-shape", "input_shapes", help="A size to work at; symbolic sizes stay symbolic. Repeatable."
 )
 _custom_ops_option = click.option(
     "--custom-ops", metavar="LIB", type=click.Path(), multiple=True, help="An operator library to load. Repeatable."
@@ -89,6 +85,7 @@ def _pass_names(context: click.Context, option: click.Parameter, start: str) -> 
 
 
 _pass_option = partial(click.option, metavar="NAME", multiple=True, shell_complete=_pass_names)
+_report_option = partial(click.option, metavar="FILE", type=click.Path(path_type=Path))
 _quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only errors.")
 _rewrite_options = _together(
     click.option(
@@ -108,24 +105,13 @@ _rewrite_options = _together(
     _pass_option("--with", "extra", help="Add an optional pass. Repeatable."),
     click.option("--keep", metavar="TENSOR", multiple=True, help="Keep a tensor's name and value. Repeatable."),
     _input_shape_option,
-    click.option(
-        "--fix-shape",
-        "fix_shapes",
-        metavar="NAME=1,3,224,224",
-        multiple=True,
-        callback=_shapes,
-        help="Fix an input's shape, or a named size as in batch=1. Repeatable.",
-    ),
+    _shape_option("--fix-shape", "fix_shapes", help="Fix an input's shape, or a named size as in batch=1. Repeatable."),
     click.option("--from", "from_tensors", metavar="TENSOR", multiple=True, help="Cut: a new input. Repeatable."),
     click.option("--to", "to_tensors", metavar="TENSOR", multiple=True, help="Cut: a new output. Repeatable."),
     click.option("--freeze-weights", is_flag=True, help="Treat initializers that are also inputs as constants."),
     click.option("--opset", metavar="N", type=int, help="Convert to this opset first."),
-    click.option(
-        "--json", "json_file", metavar="FILE", type=click.Path(path_type=Path), help="Write the report as JSON."
-    ),
-    click.option(
-        "--html", "html_file", metavar="FILE", type=click.Path(path_type=Path), help="Write the report as a page."
-    ),
+    _report_option("--json", "json_file", help="Write the report as JSON."),
+    _report_option("--html", "html_file", help="Write the report as a page."),
     _quiet_option,
 )
 _verification_options = _together(
