@@ -2,8 +2,6 @@
 
 import json
 from dataclasses import asdict
-from math import isfinite
-from typing import Any
 
 from dbb_onnx.report import wording
 from dbb_onnx.report.record import Record
@@ -22,7 +20,9 @@ class Report(Record):
         data |= {"new_operators": self.new_operators, "new_kernels": self.new_kernels}
         if self.verification:
             data["verification"] |= {"ok": self.verification.ok, "error": self.verification.error}
-        return json.dumps(_plain(data), indent=1) + "\n"
+        text = json.dumps(data, default=sorted)  # sets become lists
+        finite = json.loads(text, parse_constant=lambda name: None)  # NaN and Infinity are not JSON
+        return json.dumps(finite, indent=1) + "\n"
 
     def to_html(self) -> str:
         """One page that needs no network and runs no script."""
@@ -34,11 +34,3 @@ class Report(Record):
         )
         pages.filters["figure"] = "{:,}".format
         return pages.get_template("page.html").render(report=self, wording=wording)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set):
-        return list(map(_plain, sorted(value) if isinstance(value, set) else value))
-    return None if isinstance(value, float) and not isfinite(value) else value
