@@ -1,7 +1,7 @@
 """The sentences of a report, which the terminal and the page share."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from dbb_onnx.report.record import Change, Comparison, NearMiss, Record, Tuning, Verification
@@ -47,16 +47,12 @@ def headline(report: Record) -> str:
 def work(report: Record) -> list[Line]:
     """What the headline's folds and clean-ups were."""
     folds = Counter(name for change in report.changes if not change.is_block for name in change.passes)
-    return [
-        Line(f"{label}: {_tally(by_pass, report)}.")
-        for label, by_pass in (("Folds", folds), ("Clean-ups", report.tidied))
-        if by_pass
-    ]
-
-
-def _tally(by_pass: Mapping[str, int], report: Record) -> str:
-    deeds = Counter(report.deeds[name] for name in Counter(by_pass).elements())  # two passes can share a deed
-    return ", ".join(f"{deed} ({number:,})" for deed, number in deeds.most_common())
+    lines = []
+    for label, by_pass in (("Folds", folds), ("Clean-ups", Counter(report.tidied))):
+        if deeds := Counter(report.deeds[name] for name in by_pass.elements()):  # two passes can share a deed
+            tally = ", ".join(f"{deed} ({number:,})" for deed, number in deeds.most_common())
+            lines.append(Line(f"{label}: {tally}."))
+    return lines
 
 
 def operators(report: Record) -> list[tuple[str, int, int]]:
@@ -75,8 +71,9 @@ def figures(report: Record) -> list[tuple[str, int, int]]:
 
 def remarks(report: Record) -> list[Line]:
     lines = [f"Target: {report.target}.", *report.conversions]
-    if report.assumed_shapes:
-        lines.append(f"Multiply-adds are for {_shapes(report.assumed_shapes)}; symbolic sizes stay symbolic.")
+    if shapes := spelled_shapes(report.assumed_shapes):
+        shown = " ".join(shapes[:3]) + (" ..." if len(shapes) > 3 else "")
+        lines.append(f"Multiply-adds are for {shown}; symbolic sizes stay symbolic.")
     for label, names in (("operators", report.new_operators), ("kernel sizes", report.new_kernels)):
         lines += [f"New {label}: {', '.join(names)}."] if names else []
     return [*map(Line, lines), *(_tuning(report.tuning) if report.tuning else ())]
@@ -87,21 +84,12 @@ def spelled_shapes(shapes: dict[str, list[int]]) -> list[str]:
     return [f"{name}={','.join(map(str, shape))}" for name, shape in shapes.items()]
 
 
-def _shapes(shapes: dict[str, list[int]]) -> str:
-    words = spelled_shapes(shapes)
-    return " ".join(words[:3]) + " ..." * (len(words) > 3)
-
-
 def _tuning(tuning: Tuning) -> list[Line]:
-    target = (
-        f"{tuning.provider.upper()} with {many(tuning.threads, 'thread') if tuning.threads else 'the default threads'}"
-    )
-    lines = [Line(f"Tuned for {target}: no alternative was kept, so this is the default output.")]
-    if tuning.choices:
-        choices = ", ".join(f"{choice.name} ({choice.speedup:.2f}x)" for choice in tuning.choices)
-        lines = [
-            Line(f"Tuned for {target}: {tuning.speedup:.2f}x as fast as the default output, by {choices}.", "good")
-        ]
+    threads = many(tuning.threads, "thread") if tuning.threads else "the default threads"
+    outcome = "no alternative was kept, so this is the default output"
+    if choices := ", ".join(f"{choice.name} ({choice.speedup:.2f}x)" for choice in tuning.choices):
+        outcome = f"{tuning.speedup:.2f}x as fast as the default output, by {choices}"
+    lines = [Line(f"Tuned for {tuning.provider.upper()} with {threads}: {outcome}.", "good" if choices else "note")]
     return lines + [Line(f"While tuning, {note}.", "warning") for note in tuning.notes]
 
 
