@@ -1,11 +1,10 @@
 """Branches that part and meet again with only weights and data movement between: each is merged or explained."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from dbb_onnx.graph import FILTER_OPS, REALS, Graph, Node, Tensor
 from dbb_onnx.graph.operators import REARRANGING
 from dbb_onnx.linear.graph import LinearGraph
-from dbb_onnx.report.record import NearMiss
 
 SUMS = frozenset({"Add", "Sub", "Sum", "Mean"})
 MOVES = REARRANGING | {"Pad", "ScatterND", "ScatterElements", "Where", "DepthToSpace", "SpaceToDepth", "Cast"}
@@ -18,35 +17,39 @@ def has_weights(node: Node) -> bool:
     return node.op in FILTER_OPS and (node.op.startswith("Conv") or not all(t.is_data for t in node.inputs[:2]))
 
 
-def unmerged_branches(graph: Graph, linear: LinearGraph, explained: Container[Node | None]) -> dict[Node, NearMiss]:
-    """For each such block that nothing explains yet, a node that the algebra does not cover."""
-    found: dict[Node, NearMiss] = {}
+def way_back(tensor: Tensor, longest: int, crosses: Callable[[Node], bool] = lambda _: True) -> list[Tensor]:
+    """The tensors behind it along first operands, nearest first. Unlike `Tensor.chain`, it takes bounded time."""
+    way: list[Tensor] = []
+    while len(way) < longest and (node := tensor.producer) and node.inputs and crosses(node):
+        way.append(tensor := node.inputs[0])
+    return way
+
+
+def unmerged_branches(graph: Graph, linear: LinearGraph, explained: Container[Node | None]) -> dict[Node, str]:
+    """For each such block that nothing explains yet, a node that the algebra does not cover, and the reason."""
+    found: dict[Node, str] = {}
     for meeting in graph.nodes:
         block = _block(meeting)
         if not block or any(node in explained or node in found for node in block):
             continue
         in_the_way = (node for node in block if node.outputs[0] not in linear.ops or node.op in REORDERING)
         stop = next(in_the_way, meeting)
-        why = linear.refusals.get(stop)
-        reason = (
-            why.reason if why and why.reason else f"it lies on parallel branches, and no layer absorbs this {stop.op}"
-        )
         if stop is meeting and stop.outputs[0] in linear.ops:
-            reason = "its branches start from one tensor, but no single layer does their work for less"
-        found[stop] = NearMiss("", reason, "", "")
+            found[stop] = "its branches start from one tensor, but no single layer does their work for less"
+        elif (why := linear.refusals.get(stop)) and why.reason:
+            found[stop] = why.reason
+        else:
+            found[stop] = f"it lies on parallel branches, and no layer absorbs this {stop.op}"
     return found
 
 
 def _block(meeting: Node) -> list[Node]:
     """The nodes from where two branches part to where they are summed, last first, if a layer is among them."""
-    joint: Node | None = meeting
-    if meeting.op in ("ReduceSum", "ReduceMean"):  # of a stack
-        joint = meeting.inputs[0].producer
-        if not joint or joint.op != "Concat":
-            return []
-    elif meeting.op not in SUMS:
-        return []
-    if not joint or len(ends := _data(joint)) < 2:
+    if meeting.op in SUMS:
+        ends = _data(meeting)
+    elif meeting.op in ("ReduceSum", "ReduceMean") and (stack := meeting.inputs[0].producer) and stack.op == "Concat":
+        ends = _data(stack)
+    else:
         return []
     paths: dict[Tensor, list[Node]] = {}
     for end in ends:

@@ -5,9 +5,8 @@ from dbb_onnx.graph import Node
 
 
 def kernel_size(node: Node) -> str:
-    sizes = (
-        (node.inputs[1].fact.shape or ())[2:] if node.op.startswith("Conv") else node.attributes.get("kernel_shape", ())
-    )
+    is_conv = node.op.startswith("Conv")
+    sizes = (node.inputs[1].fact.shape or ())[2:] if is_conv else node.attributes.get("kernel_shape", ())
     return "x".join(str(guess(size)) for size in sizes)
 
 

@@ -10,34 +10,32 @@ from dbb_onnx.graph.constants import is_random
 from dbb_onnx.report.record import Counts
 
 
-def count(graph: Graph, counts: Counts | None = None) -> Counts:
+def count(graph: Graph) -> Counts:
     """A graph and its subgraphs."""
-    counts = counts or Counts()
-    if graph.outer is None:
-        counts.fixed_outputs = {value.name for value in graph.proto.output if not graph.tensors[value.name].is_data}
-    counts.nodes += len(graph.nodes)
-    counts.operators.update(node.kind for node in graph.nodes)
-    by_operator = Counter(counts.operator_counts) + Counter(node.kind for node in graph.nodes)
-    counts.operator_counts = dict(sorted(by_operator.items()))
-    counts.random.update(node.kind for node in graph.nodes if is_random(node))
-    stored = [tensor for tensor in graph.tensors.values() if tensor.stored is not None]
-    for fact in {tensor.fact for tensor in graph.tensors.values() if tensor.stored is None}:
-        counts.types.add(fact.dtype)
-        if fact.constant is None and not newest_unknown(fact.shape or ()):  # a mere guess must not stop a check
-            counts.largest_tensor = max(counts.largest_tensor, volume(fact.shape or ()))
-    for node in graph.nodes:
-        if node.op == "Constant":
-            stored += node.outputs
-        elif node.op in FILTER_OPS and node.arity > 1:
-            counts.multiply_adds += multiply_adds(node)
-            if node.op.startswith("Conv"):
-                counts.convs += 1
-                counts.kernels.add(kernel_size(node))
-    counts.parameters += sum(volume(tensor.fact.shape or ()) for tensor in stored if tensor.fact.dtype in REALS)
-    for node in graph.nodes:
-        for body in graph.bodies(node):
-            count(body, counts)
-    return counts
+    graphs = [graph]
+    for each in graphs:
+        graphs += [body for node in each.nodes for body in each.bodies(node)]
+    nodes = [node for each in graphs for node in each.nodes]
+    tensors = [tensor for each in graphs for tensor in each.tensors.values()]
+    stored = [t for t in tensors if t.stored is not None or (t.producer and t.producer.op == "Constant")]
+    facts = {tensor.fact for tensor in tensors if tensor.stored is None}
+    # A mere guess at a size must not stop a check.
+    shapes = [fact.shape or () for fact in facts if fact.constant is None and not newest_unknown(fact.shape or ())]
+    filters = [node for node in nodes if node.op in FILTER_OPS and node.arity > 1]
+    convs = [node for node in filters if node.op.startswith("Conv")]
+    return Counts(
+        nodes=len(nodes),
+        convs=len(convs),
+        parameters=sum(volume(tensor.fact.shape or ()) for tensor in stored if tensor.fact.dtype in REALS),
+        multiply_adds=sum(map(multiply_adds, filters)),
+        operators={node.kind for node in nodes},
+        operator_counts=dict(sorted(Counter(node.kind for node in nodes).items())),
+        kernels=set(map(kernel_size, convs)),
+        random={node.kind for node in nodes if is_random(node)},
+        types={fact.dtype for fact in facts},
+        fixed_outputs={value.name for value in graph.proto.output if not graph.tensors[value.name].is_data},
+        largest_tensor=max(map(volume, shapes), default=0),
+    )
 
 
 def multiply_adds(node: Node) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from dbb_onnx.algebra import guess
 from dbb_onnx.errors import Refusal
+from dbb_onnx.explain.branches import way_back
 from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.graph.axes import roles
 from dbb_onnx.linear.filters import filter_form
@@ -23,7 +24,7 @@ def dense_blocks(graph: Graph) -> list[DenseBlock]:
             parts = [part for tensor in node.inputs for part in features.get(tensor, [tensor])]
             features[node.outputs[0]] = parts if len(parts) <= MOST_LAYERS else node.outputs[:1]
         elif node.op in ("Conv", "Gemm"):
-            for tensor in _way_back(node.inputs[0]):
+            for tensor in (node.inputs[0], *way_back(node.inputs[0], LONGEST_WAY, _keeps_channels)):
                 parts = features.get(tensor, [tensor])
                 readers[parts[0]].setdefault(len(parts), (node, parts))
     blocks = []
@@ -38,14 +39,7 @@ def dense_blocks(graph: Graph) -> list[DenseBlock]:
 
 
 def _keeps_channels(node: Node) -> bool:
-    return node.op != "Conv" and bool(node.inputs) and roles(node)[0][1:2] == [1]
-
-
-def _way_back(tensor: Tensor) -> list[Tensor]:
-    way = [tensor]
-    while len(way) <= LONGEST_WAY and (node := way[-1].producer) and _keeps_channels(node):
-        way.append(node.inputs[0])
-    return way
+    return node.op != "Conv" and roles(node)[0][1:2] == [1]
 
 
 def _strengths(layer: Node, sources: list[Tensor]) -> list[float]:

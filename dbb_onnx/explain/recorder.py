@@ -1,6 +1,6 @@
 """Write down what the driver does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dbb_onnx.algebra import guess, is_static
 from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.anatomy import anatomy
+from dbb_onnx.explain.branches import SUMS
 from dbb_onnx.explain.captions import caption
 from dbb_onnx.explain.census import count, multiply_adds
 from dbb_onnx.explain.dense_blocks import dense_blocks
@@ -21,7 +22,6 @@ from dbb_onnx.report.record import Anatomy, Change, TurnedDown
 from dbb_onnx.report.report import Report
 
 KERNEL_OPS = FILTER_OPS | {"AveragePool", "GlobalAveragePool"}
-SUMS = ("Add", "Sub", "Sum", "Mean")
 
 
 class _Rest(NamedTuple):
@@ -37,11 +37,7 @@ class Recorder:
     """`explain` adds what takes longer: the anatomy of each block, and dense blocks."""
 
     def __init__(self, passes: Sequence[Pass], explain: bool = False) -> None:
-        self.explain, self.report = explain, Report()
-        self._transforms = {each.name: each.transform for each in passes if each.transform}
-        self._deeds = {
-            name: each.deed or each.name for each in (COPIES, *passes) for name in (each.name, each.transform)
-        }
+        self.passes, self.explain, self.report = (COPIES, *passes), explain, Report()
         self._anatomies: dict[Rewrite, Anatomy] = {}
         self._added: set[str] = set()
         self._rests: dict[str, _Rest] = {}  # for each graph
@@ -49,7 +45,8 @@ class Recorder:
     def start(self, graph: Graph) -> None:
         model, path = graph.context.model, graph.context.storage.model
         name, self._rests = path.name if path else model.graph.name or "model", {}
-        self.report = Report(name, graph.context.target.name, before=count(graph), deeds=dict(self._deeds))
+        deeds = {key: each.deed or each.name for each in self.passes for key in (each.name, each.transform)}
+        self.report = Report(name, graph.context.target.name, before=count(graph), deeds=deeds)
         for value in (value for value in model.graph.input if value.name in graph.tensors):
             if not is_static(shape := graph.tensors[value.name].fact.shape or ()):
                 self.report.assumed_shapes[value.name] = [guess(dim) for dim in shape]
@@ -72,7 +69,7 @@ class Recorder:
             tensor=rewrite.tensor.name,
             is_block=_is_block(rewrite.replaced, rewrite.nodes),
             passes=tuple(sorted(rewrite.passes)),
-            transforms=tuple(numeral for name, numeral in self._transforms.items() if name in rewrite.passes),
+            transforms=tuple(each.transform for each in self.passes if each.transform and each.name in rewrite.passes),
             before=tuple(map(caption, rewrite.replaced)),
             after=tuple(map(caption, rewrite.nodes)),
             added=added,
@@ -110,7 +107,7 @@ def _is_block(old: Sequence[Node], new: Sequence[Node]) -> bool:
     return has_branch and _joins(old, ["Concat"]) > _joins(new, ["Concat"])
 
 
-def _joins(nodes: Sequence[Node], ops: Sequence[str]) -> int:
+def _joins(nodes: Sequence[Node], ops: Container[str]) -> int:
     return sum(max(0, sum(tensor.is_data for tensor in node.inputs) - 1) for node in nodes if node.op in ops)
 
 
