@@ -14,7 +14,7 @@ from dbb_onnx.checks.feeds import Feeds, Range
 from dbb_onnx.checks.harness import Harness, Outcome, Runner
 from dbb_onnx.checks.settings import Settings
 from dbb_onnx.checks.trials import Trials
-from dbb_onnx.convert.float16 import Half, as_half, computes_floats, converted, simulated
+from dbb_onnx.convert.float16 import Half, as_half, computes_floats, converted
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
 from dbb_onnx.graph import Graph, Node
@@ -25,15 +25,16 @@ SMALLEST = 2.0**-14  # below it, float16 loses digits
 SHARE = 1 / 2  # of the tolerance, since other inputs and providers round differently
 DRIVEN = 4  # times the values inside the model that unit noise gives
 MOST_TRIES = 32
+TOO_LARGE, TOO_SMALL = "values that could overflow", "values too small for float16"
+LOSSY, UNSUPPORTED = "the accuracy of the result", "operators, subgraphs or functions that are not converted"
 log = logging.getLogger("dbb_onnx")
 
 
 def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelProto, list[str], set[Range]]:
     """The model, sentences on what stayed float32, and the ranges of inputs that it was not made for."""
-    too_wide: set[Range] = set()
     nodes = list(filter(computes_floats, graph.nodes))
     possible = [half for node in nodes if (half := as_half(node, graph.context.opset))]
-    too_large, too_small, safe, chosen = list[Node](), list[Node](), list[Half](), list[Half]()
+    kept, chosen, too_wide = dict.fromkeys(nodes, UNSUPPORTED), list[Half](), set[Range]()
     if possible:
         log.info("Measuring for float16")
         with Harness("cpu", settings.custom_ops, (), set(graph.tensors), settings.seconds) as harness:
@@ -42,31 +43,27 @@ def to_float16(graph: Graph, feeds: Feeds, settings: Settings) -> tuple[ModelPro
                 peaks = gauge.peaks(possible)
             except (RunError, Refusal) as error:
                 raise InputError(f"The model has to run to be measured for float16, but {error}.") from error
-            for half in possible:
-                own = [peaks[tensor.name] for tensor in half.tensors]
-                if not all(peak <= LARGEST for peak in own):
-                    too_large.append(half.node)
-                elif any(0 < peak < SMALLEST for peak in own):
-                    too_small.append(half.node)
-                else:
-                    safe.append(half)
-            chosen, too_wide = gauge.harmless(safe), gauge.too_wide
-    lossy, able = {half.node for half in safe} - {half.node for half in chosen}, {half.node for half in possible}
-    reasons = {
-        "values that could overflow": too_large,
-        "values too small for float16": too_small,
-        "the accuracy of the result": [node for node in nodes if node in lossy],
-        "operators, subgraphs or functions that are not converted": [node for node in nodes if node not in able],
-    }
+            kept |= {half.node: _risk([peaks[tensor.name] for tensor in half.tensors]) for half in possible}
+            chosen, too_wide = gauge.harmless([half for half in possible if kept[half.node] == LOSSY]), gauge.too_wide
+    for half in chosen:
+        del kept[half.node]
     sentences = [f"Converted {len(chosen):,} of {len(nodes):,} float32 nodes to float16."]
-    sentences += [f"Kept in float32 for {reason}: {_listed(kept)}." for reason, kept in reasons.items() if kept]
-    if feeds.facts and 4 * (len(too_large) + len(lossy)) > len(nodes):
+    for reason in (TOO_LARGE, TOO_SMALL, LOSSY, UNSUPPORTED):
+        if own := [node for node in kept if kept[node] == reason]:
+            sentences.append(f"Kept in float32 for {reason}: {_listed(own)}.")
+    if feeds.facts and 4 * sum(reason in (TOO_LARGE, LOSSY) for reason in kept.values()) > len(nodes):
         sentences.append("That was measured on generated inputs, up to 255; real ones with --inputs may allow more.")
     if too_wide:
         sentences.append(
             "Inputs far larger than the model is made for were used to find overflow, and not to judge accuracy."
         )
     return converted(graph, chosen), sentences, too_wide
+
+
+def _risk(peaks: Sequence[float]) -> str:
+    if not all(peak <= LARGEST for peak in peaks):
+        return TOO_LARGE
+    return TOO_SMALL if any(0 < peak < SMALLEST for peak in peaks) else LOSSY
 
 
 def _listed(nodes: Sequence[Node]) -> str:
@@ -115,10 +112,8 @@ class _Gauge:
             for name, probe in probes.items():
                 peaks[name] = float(np.maximum(peaks.get(name, 0), outcome[probe]))
         # Inputs far larger than a model was made for must not overflow it, but say nothing of its accuracy.
-        pairs = zip(self.samples, typical, strict=True)
-        self.too_wide = {sample.trial.values for sample, peak in pairs if peak > DRIVEN * max(typical[0], 1)} - {
-            Range.UNIT
-        }
+        pairs, limit = zip(self.samples, typical, strict=True), DRIVEN * max(typical[0], 1)
+        self.too_wide = {sample.trial.values for sample, peak in pairs if peak > limit} - {Range.UNIT}
         self.samples = [sample for sample in self.samples if sample.trial.values not in self.too_wide]
         return peaks
 
@@ -130,7 +125,7 @@ class _Gauge:
             if not pending or perf_counter() > deadline:
                 break
             group = pending.popleft()
-            if all(self._agrees(write(self.graph, chosen + group)) for write in (simulated, converted)):
+            if all(self._agrees(converted(self.graph, chosen + group, is_simulated)) for is_simulated in (True, False)):
                 chosen += group
             elif middle := len(group) // 2:
                 pending += [group[:middle], group[middle:]]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from numbers import Integral
 
-from onnx import ModelProto, ValueInfoProto, helper
+from onnx import ModelProto, TensorShapeProto, ValueInfoProto, helper
 
 from dbb_onnx.checks.given import named, required_inputs
 from dbb_onnx.errors import InputError
@@ -57,10 +57,9 @@ def declare_outputs(model: ModelProto, graph: Graph) -> None:
             continue
         declared = value.type.tensor_type.shape
         if len(declared.dim) != len(shape):
-            del declared.dim[:]
+            declared.CopyFrom(TensorShapeProto(dim=[TensorShapeProto.Dimension() for _ in shape]))
         declared.SetInParent()
-        for axis, size in enumerate(shape):
-            dim = declared.dim[axis] if axis < len(declared.dim) else declared.dim.add()
+        for dim, size in zip(declared.dim, shape, strict=True):
             if isinstance(size, int):
                 dim.dim_value = size
 
