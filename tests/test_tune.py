@@ -132,7 +132,7 @@ def test_winograd_reads_the_parts_of_a_concat_that_only_convs_need(shape, tile, 
 def test_winograd_takes_three_or_five_rows_with_any_pads_and_columns(taps, window, height):
     text = f"g (float[N,24,{height},17] x, float[32,24,{taps}] w_a, float[32] w_ab) => (float[N,32,U,V] y)"
     model = parse(f"{text} {{ y = Conv{window}(x, w_a, w_ab) }}")
-    (site,) = WINOGRAD.sites(view(model))
+    (site,) = WINOGRAD.sections(view(model))
     for tile in WINOGRAD.variants(site):
         result = rewritten(model, WINOGRAD.as_pass(lambda run, tile=tile: tile))
         assert {weight.shape[2] for weight in weights(result).values() if weight.shape[:2] == (32, 24)} == {1}
@@ -346,7 +346,7 @@ def test_a_slow_model_is_run_only_as_often_as_the_budget_allows(monkeypatch):
 @pytest.mark.parametrize("shape", ["1,24,8,8", "N,24,H,W"])
 def test_a_dense_block_is_sampled_tuned_and_verified(shape, clock, monkeypatch):
     clock(1.5)
-    monkeypatch.setattr("dbb_onnx.tune.samples.MOST_CONVS", 2)
+    monkeypatch.setattr("dbb_onnx.tune.miniatures.MOST_CONVS", 2)
     report = optimize(parse(DENSE.replace("SHAPE", shape).replace("OUTPUT", "")), tune=True, strict=True).report
     assert report.tuning.choices[0].name == "Winograd for 3 Convs"
 

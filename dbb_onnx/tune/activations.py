@@ -9,7 +9,7 @@ import numpy as np
 
 from dbb_onnx.algebra import guess
 from dbb_onnx.graph import Builder, Node, Tensor
-from dbb_onnx.tune.runs import depthwise
+from dbb_onnx.tune.phases import depthwise
 
 TAKEN_IN = ("LeakyRelu", "PRelu", "Clip", "Max", "Min")
 
@@ -40,9 +40,8 @@ def with_a_conv(build: Builder, node: Node, image: str) -> str:
     limits = {"min": -inf, "max": inf} | {"min" if node.op == "Max" else "max": constants[0].value().item()}
     if build.opset < 11:
         return build.node("Clip", name, **limits)
-    return build.node(
-        "Clip", name, *(build.constant(role, np.array(each, np.float32)) for role, each in limits.items())
-    )
+    bounds = (build.constant(role, np.array(each, np.float32)) for role, each in limits.items())
+    return build.node("Clip", name, *bounds)
 
 
 def _data_first(node: Node) -> list[Tensor]:

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from dbb_onnx.algebra import Array, guess, is_static
+from dbb_onnx.algebra import Array, is_static
 from dbb_onnx.graph import ELEMENTWISE, Builder, Graph, Node, Rewrite, Tensor, Way
 from dbb_onnx.graph.axes import reduced_axes, roles
 from dbb_onnx.graph.operators import POOLS, RESIZES
@@ -138,15 +138,12 @@ def _conv(build: Builder, node: Node, data: str, reads: Array | None, writes: Ar
         weight = weight[:, reads]
         weight[:, np.diff(reads, prepend=-1) == 0] = 0
     attributes = node.attributes | ({"group": len(writes)} if node.attributes.get("group", 1) > 1 else {})
-    return build.node(
-        "Conv", data, build.constant("weight", weight), *(build.constant("bias", b) for b in bias), **attributes
-    )
+    operands = build.constant("weight", weight), *(build.constant("bias", each) for each in bias)
+    return build.node("Conv", data, *operands, **attributes)
 
 
 def _constants(build: Builder, node: Node, order: Array) -> dict[str, str]:
     """New names for those of a node's constants that have a value for each channel."""
-    axis = 0 if node.op == "BatchNormalization" else -3
-    constants = [
-        t for t in node.inputs if t.fact.constant and len(t.fact.dims) >= -axis and guess(t.fact.dims[axis]) > 1
-    ]
-    return {tensor.name: build.constant("values", tensor.value().take(order, axis)) for tensor in constants}
+    axes = {t: own.index(1) for t, own in zip(node.operands, roles(node), strict=True) if t.fact.constant and 1 in own}
+    spread = {tensor: tensor.value().take(order, axis) for tensor, axis in axes.items() if tensor.fact.dims[axis] != 1}
+    return {tensor.name: build.constant("values", values) for tensor, values in spread.items()}

@@ -6,8 +6,7 @@ from onnx import TensorProto
 
 from dbb_onnx.graph import Graph, Node, Tensor
 from dbb_onnx.passes.helpers.writer import Writer
-from dbb_onnx.tune.alternative import Site, by_site
-from dbb_onnx.tune.runs import is_elementwise, runs
+from dbb_onnx.tune.sections import Section, by_section, connected, is_elementwise
 
 
 def _is_conv_1d(node: Node) -> bool:
@@ -19,8 +18,8 @@ def _is_conv_1d(node: Node) -> bool:
     return weight.dtype == TensorProto.FLOAT and len(weight.dims) == 3 and fits
 
 
-def _sites(graph: Graph) -> Iterable[Site]:
-    return runs(graph, _is_conv_1d, lambda node: is_elementwise(node) and len(node.outputs[0].fact.dims) == 3)
+def _sections(graph: Graph) -> Iterable[Section]:
+    return connected(graph, _is_conv_1d, lambda node: is_elementwise(node) and len(node.outputs[0].fact.dims) == 3)
 
 
 class _Writer(Writer[str]):
@@ -47,4 +46,4 @@ class _Writer(Writer[str]):
         return self.build.with_axes("Squeeze", self[tensor], [2])
 
 
-HEIGHT_ONE = by_site("Conv1d as Conv2d", _sites, lambda build: _Writer(build).write())
+HEIGHT_ONE = by_section("Conv1d as Conv2d", _sections, lambda build: _Writer(build).write())

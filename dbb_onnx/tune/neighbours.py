@@ -8,7 +8,7 @@ from dbb_onnx.algebra import guess, is_static
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.graph.windows import read_window
 from dbb_onnx.linear.filters import filter_form
-from dbb_onnx.tune.alternative import Local, Site
+from dbb_onnx.tune.sections import Local, Section
 
 FEW = 12  # output channels
 MOST_CHANNELS = 64  # four vectors of AVX-512, which onnxruntime's kernel fills at once
@@ -23,12 +23,12 @@ def _has_few_channels(node: Node) -> bool:
     return is_plain and wiring.groups == 1 and window[1].taps > 1 and wiring.fan_out <= FEW and bool(_counts([node]))
 
 
-def _sites(graph: Graph) -> Iterable[Site]:
+def _sections(graph: Graph) -> Iterable[Section]:
     return ([node] for node in graph.nodes if _has_few_channels(node))
 
 
-def _counts(site: Site) -> list[int]:
-    _, channels, _, width = map(guess, site[0].outputs[0].fact.dims)
+def _counts(section: Section) -> list[int]:
+    _, channels, _, width = map(guess, section[0].outputs[0].fact.dims)
     return [count for count in (4, 8, 2, 16) if count * channels <= MOST_CHANNELS and 4 * count <= width]
 
 
@@ -55,4 +55,4 @@ def _write(build: Builder, count: int) -> Rewrite:
     return build.finish(build.node("Transpose", name, perm=[0, 3, 1, 2]), channel_axis=1)
 
 
-NEIGHBOURS = Local("neighbouring pixels as channels", _sites, _counts, _write)
+NEIGHBOURS = Local("neighbouring pixels as channels", _sections, _counts, _write)

@@ -22,15 +22,14 @@ def _as_conv(node: Node, graph: Graph) -> Rewrite | None:
         return None
     build = Builder(graph, node.outputs[0], [node])
     if attributes.get("transB") and isinstance(weight.stored, TensorProto):  # its bytes can stay where they are
-        kernel = Tensor(graph.context.fresh_name(f"{weight.name}_kernel"))
+        kernel = Tensor(name := graph.context.fresh_name(f"{weight.name}_kernel"))
         kernel.stored = copy.deepcopy(weight.stored)
         kernel.stored.dims.extend([1, 1])
         kernel.fact = graph.context.inference.stored(kernel.stored)
-        build.adopt(name := kernel.name, kernel)
+        build.adopt(name, kernel)
     else:
-        name = build.constant(
-            "weight", (weight.value() if attributes.get("transB") else weight.value().T)[..., None, None]
-        )
+        rows = weight.value() if attributes.get("transB") else weight.value().T
+        name = build.constant("weight", rows[..., None, None])
     pixel = build.with_axes("Unsqueeze", data.name, [2, 3])
     return build.finish(build.node("Flatten", build.node("Conv", pixel, name, *([bias.name] if bias else []))))
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from dbb_onnx.algebra import guess, is_static
 from dbb_onnx.graph import Builder, Tensor
-from dbb_onnx.tune.runs import depthwise
 
 ROWS, COLUMNS = 2, 3
 Grid: TypeAlias = list[list[str]]  # by row and column
@@ -23,6 +22,13 @@ SAME: Taps = {0: 1}
 class Tile(NamedTuple):
     rows: int
     columns: int = 1  # more only at fixed sizes
+
+
+def depthwise(build: Builder, data: str, kernel: Iterable[Iterable[float]] = ((1,),), **attributes: list[int]) -> str:
+    """The same kernel on each channel. It runs in the blocked layout and takes in an Add and an activation after it."""
+    channels, taps = guess(build[data].fact.dims[1]), np.array(kernel, build[data].fact.numpy_type)
+    weight = build.constant("taps", np.tile(taps, (channels, 1, 1, 1)))
+    return build.node("Conv", data, weight, group=channels, **attributes)
 
 
 class Phases:

@@ -17,15 +17,15 @@ from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.pipeline.job import Job, Result
 from dbb_onnx.report.record import Choice, Tuning
 from dbb_onnx.runtime import RunError
-from dbb_onnx.tune.alternative import Local
 from dbb_onnx.tune.channels import pad_channels
-from dbb_onnx.tune.fitting import fitted
 from dbb_onnx.tune.groups import widen_groups
 from dbb_onnx.tune.height_one import HEIGHT_ONE
 from dbb_onnx.tune.neighbours import NEIGHBOURS
 from dbb_onnx.tune.one_pixel import ONE_PIXEL
 from dbb_onnx.tune.options import TuneOptions
+from dbb_onnx.tune.sections import Local
 from dbb_onnx.tune.softmax import SOFTMAX
+from dbb_onnx.tune.variants import where_it_pays
 from dbb_onnx.tune.winograd import WINOGRAD
 
 # Those that gain most where they apply come first, and each before any that it makes work for.
@@ -37,16 +37,15 @@ ALTERNATIVES: Sequence[Pass | Local] = (
     SOFTMAX,
     ONE_PIXEL,
 )
-LEAST_GAIN = 1.03  # of everything together
 LEAST_STEP = 1.01  # of one alternative
-SITE_SHARE = 0.6  # of the spare time, for the sites of one alternative
+SECTION_SHARE = 0.6  # of the spare time, for the sections of one alternative
 QUICK_WORK = 2e8  # multiply-adds, for each second of the budget
 RACE_SHARE = 0.06  # of the budget, for one race of whole models
 log = logging.getLogger("dbb_onnx")
 
 
 class Search:
-    """`best` is the default result with the `winners` applied. Nothing is verified here."""
+    """`best` is the default result with the choices of `tuning` applied. Nothing is verified here."""
 
     def __init__(self, job: Job, default: Result, tuning: Tuning, options: TuneOptions) -> None:
         self.job, self.default, self.tuning, seconds = job, default, tuning, options.seconds
@@ -54,18 +53,17 @@ class Search:
         self.stopwatch = timing.Stopwatch(options.provider, options.custom_ops, options.threads, plans_memory=is_quick)
         self._least_saving = 0 if is_quick else timing.NOISE / 2  # less would not show in a race
         self.seconds, self.deadline = seconds, perf_counter() + seconds
-        self.best, self.winners = default, list[Pass]()
+        self.best, self.winners = default, dict[str, Pass]()  # by the names of the choices
         self._view: Graph | None = None  # of the best model, kept until an alternative that loses has edited it
         self._trial_seconds = 0.0  # the least that it takes to judge another whole model
 
-    def run(self) -> bool:
-        """Whether the best model is clearly faster."""
+    def try_all(self) -> None:
         feeds, start = timing.generated(self._best_view(), self.job.feed), perf_counter()
         try:
             self._best_runner = self.stopwatch.runner(self.default.model, self.job.storage, feeds)
         except (RunError, Refusal) as error:
             self.tuning.notes.append(f"the model could not be timed: {error}")
-            return False
+            return
         self._feed = self.stopwatch.feed
         self._trial_seconds = perf_counter() - start + 2 * self.stopwatch.first_run_seconds
         for alternative in ALTERNATIVES:
@@ -74,8 +72,8 @@ class Search:
                 break
             if not isinstance(alternative, Local):
                 self._try(alternative)
-            elif chosen := fitted(
-                alternative, self._best_view(), self.stopwatch, spare * SITE_SHARE, self._least_saving
+            elif chosen := where_it_pays(
+                alternative, self._best_view(), self.stopwatch, spare * SECTION_SHARE, self._least_saving
             ):
                 self._try(chosen)
 
@@ -85,7 +83,6 @@ class Search:
             del self._best_runner  # new sessions, as the winner's may just have been lucky in where its memory lay
             again = self._speedup(self._runner(self.default), self._runner(self.best), races=2)
             self.tuning.speedup = sqrt(self.tuning.speedup * again) if again > 1 else again
-        return self.tuning.speedup >= LEAST_GAIN
 
     def _try(self, alternative: Pass) -> None:
         """Move on to the model with this alternative, if it beats the best so far."""
@@ -104,7 +101,7 @@ class Search:
         log.debug("Tuning: %s gives %.2fx", alternative.name, speedup)
         if speedup >= LEAST_STEP:
             self.best, self._best_runner, self._view = candidate, runner, graph
-            self.winners.append(alternative)
+            self.winners[alternative.name] = alternative
             self.tuning.choices.append(Choice(alternative.name, speedup))
 
     def _best_view(self) -> Graph:

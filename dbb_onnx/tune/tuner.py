@@ -12,9 +12,10 @@ from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline.job import Job, Result
 from dbb_onnx.report.record import Tuning, Verification
 from dbb_onnx.tune.options import TuneOptions
-from dbb_onnx.tune.search import LEAST_GAIN, Search, rewritten
+from dbb_onnx.tune.search import Search, rewritten
 from dbb_onnx.tune.winograd import WINOGRAD
 
+LEAST_GAIN = 1.03  # of everything together
 TF32_GROWTH = 2  # how many times the default output's error under TF32 a tuned model may have
 
 
@@ -23,19 +24,19 @@ def tuned(job: Job, default: Result, options: TuneOptions, settings: Settings | 
     tuning = Tuning(options.provider, options.threads)
     search = Search(job, default, tuning, options)
     with search.stopwatch:
-        best, winners = (search.best, search.winners) if search.run() else (default, [])
+        search.try_all()
+    best, winners = search.best, search.winners
     del search  # and its sessions
-    while winners and settings:
-        best, problem = _verified(job, default, winners, settings, tuning.provider)
+    while settings and tuning.speedup >= LEAST_GAIN:
+        best, problem = _verified(job, default, [winners[c.name] for c in tuning.choices], settings, tuning.provider)
         if not problem:
             break
         tuning.notes.append(f"a faster model was dropped{problem.removesuffix('.')}")
         # Winograd alone rounds differently enough to fail a check, so the others may pass without it.
-        kept = [at for at, each in enumerate(winners) if not each.name.startswith(WINOGRAD.name)]
-        tuning.choices = [tuning.choices[at] for at in kept]
+        others = [choice for choice in tuning.choices if not choice.name.startswith(WINOGRAD.name)]
+        tuning.choices = others if others != tuning.choices else []
         tuning.speedup = prod(choice.speedup for choice in tuning.choices)
-        is_worth_it = len(kept) < len(winners) and tuning.speedup >= LEAST_GAIN
-        best, winners = default, [winners[at] for at in kept if is_worth_it]
+    best = best if tuning.speedup >= LEAST_GAIN else default
     best.report.tuning = Tuning(tuning.provider, tuning.threads, notes=tuning.notes) if best is default else tuning
     return best
 

@@ -11,9 +11,8 @@ from dbb_onnx.graph.windows import read_window
 from dbb_onnx.linear.filters import filter_form
 from dbb_onnx.passes.helpers.writer import Writer
 from dbb_onnx.tune.activations import needs_a_conv, with_a_conv
-from dbb_onnx.tune.alternative import Local, Site
 from dbb_onnx.tune.phases import COLUMNS, ROWS, SAME, Grid, Phases, Taps, Tile
-from dbb_onnx.tune.runs import is_elementwise, runs
+from dbb_onnx.tune.sections import Local, Section, connected, is_elementwise
 from dbb_onnx.tune.winograd_math import Transforms, transforms
 
 NARROWEST = 24  # channels; below that the transforms cost more than they save
@@ -21,13 +20,13 @@ LOWEST = 4  # rows or columns, so that no phase is empty
 USUAL = (Axis.padded(1, 1, 3),) * 2
 
 
-def _sites(graph: Graph) -> Iterable[Site]:
-    """Convs that keep the size form runs. Any other is a site by itself."""
-    found = runs(graph, _is_usual_conv, _can_follow)
-    # Before opset 10, a Slice cannot end at a symbolic size.
-    sites = [run for run in found if graph.context.opset >= 10 or is_static(run[0].outputs[0].fact.dims[2:])]
+def _sections(graph: Graph) -> Iterable[Section]:
+    """Convs that keep the size are connected. Any other is a section by itself."""
+    is_new = graph.context.opset >= 10  # before that, a Slice cannot end at a symbolic size
+    found = connected(graph, _is_usual_conv, _can_follow)
+    sections = [each for each in found if is_new or is_static(each[0].outputs[0].fact.dims[2:])]
     others = (node for node in graph.nodes if _window(node) not in (None, USUAL))
-    return sites + [[node] for node in others if is_static(node.inputs[0].fact.dims[2:])]
+    return sections + [[node] for node in others if is_static(node.inputs[0].fact.dims[2:])]
 
 
 def _window(node: Node) -> Window | None:
@@ -69,10 +68,10 @@ def _is_flat(tensor: Tensor) -> bool:
     return all(dim == 1 for dim in (tensor.fact.shape or ())[-2:])
 
 
-def _tiles(run: Site) -> list[Tile]:
+def _tiles(section: Section) -> list[Tile]:
     """Larger tiles save more products, and cost more in sums and in weights."""
-    _, channels, height, width = run[0].outputs[0].fact.dims
-    window = read_window(run[0])
+    _, channels, height, width = section[0].outputs[0].fact.dims
+    window = read_window(section[0])
     tiles = [Tile(4), Tile(2)] if guess(height) >= 8 and window[0].taps == 3 else [Tile(2)]
     if window == USUAL and guess(channels) >= 128 and is_static([height, width]):
         tiles += [Tile(4, 2) if guess(height) >= 20 else Tile(2, 2)]
@@ -83,7 +82,7 @@ class _Writer(Writer[Grid]):
     def __init__(self, build: Builder, tile: Tile) -> None:
         super().__init__(build)
         first = build.replaced[0]
-        window = read_window(first)  # which a site's Convs share
+        window = read_window(first)  # which a section's Convs share
         self.tile, self.window = tile, dict(zip((ROWS, COLUMNS), window, strict=True))
         self.phases = Phases(build, first.inputs[0] if window == USUAL else first.outputs[0], tile)
         self._tiles: dict[Tensor, Grid] = {}
@@ -207,4 +206,4 @@ def _transposed(grid: Grid) -> Grid:
     return [list(column) for column in zip(*grid, strict=True)]
 
 
-WINOGRAD = Local("Winograd", _sites, _tiles, lambda build, tile: _Writer(build, tile).write())
+WINOGRAD = Local("Winograd", _sections, _tiles, lambda build, tile: _Writer(build, tile).write())
