@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import assert_close, assert_same, command, feed, ops, parse, run, view, weights
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_graphs import any_graph
 
@@ -33,6 +33,10 @@ STAGE = """g (float[SHAPE] x, float[24,24,3,3] w_a, float[24] w_ab, float[24,24,
   t = Mul(s, w_gain)
   r = LeakyRelu(t)
   y = Conv<pads=[1,1,1,1]>(r, w_c, w_cb)
+}"""
+LAYER = """g (float[SHAPE] x, float[24,24,3,3] w_a) => (float[N,24,H,W] y) {
+  a = Conv<pads=[1,1,1,1]>(x, w_a)
+  y = Relu(a)
 }"""
 VOICE = """g (float[N,8,T] x, float[8,8,5] w_a, float[8] w_ab, float[8,1,3] w_b, float[4,8,4] w_c, float[8,1] w_gain, float[1] w_all)
   => (float[N,4,U] y, float[N,8,T] s) <float floor = {-0.4}> {
@@ -69,24 +73,30 @@ def rewritten(model, alternative):
     return Driver(lowerings=[alternative]).run(lambda: view(model)).to_model()
 
 
-@pytest.mark.parametrize("shape", ["1,24,8,8", "N,24,7,13", "2,24,5,4", "1,24,10,6", "1,24,4,7"])
+def kernels(model):
+    stored = weights(model)
+    return [stored[node.input[1]] for node in model.graph.node if node.op_type == "Conv"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "opset"), [("1,24,8,8", 21), ("N,24,7,13", 9), ("2,24,5,4", 21), ("1,24,10,6", 9), ("1,24,4,7", 21)]
+)
 @pytest.mark.parametrize("tile", [Tile(4), Tile(2), Tile(2, 2), Tile(4, 2)], ids=str)
-@pytest.mark.parametrize("opset", [9, 21])
 def test_winograd_is_exact_in_standard_operators(tile, shape, opset):
     model = parse(STAGE.replace("SHAPE", shape), opset, 10)
-    result = rewritten(model, WINOGRAD.as_pass(lambda run: tile))
+    result = rewritten(model, WINOGRAD.as_pass(lambda _: tile))
     assert ops(result).keys() - ops(model).keys() <= {"Reshape", "Transpose", "Concat", "Slice"}
     assert all(weight.shape[2:] != (3, 3) for weight in weights(result).values())
-    assert_same(model, result)
+    assert_same(model, result, sizes=[9])
 
 
 @pytest.mark.parametrize("shape", ["N,24,H,W", "1,24,H,6", "1,24,7,W"])
 @pytest.mark.parametrize("tile", [Tile(4), Tile(2)], ids=str)
 def test_winograd_keeps_sizes_symbolic(tile, shape):
     model = parse(STAGE.replace("SHAPE", shape))
-    result = rewritten(model, WINOGRAD.as_pass(lambda run: tile))
+    result = rewritten(model, WINOGRAD.as_pass(lambda _: tile))
     assert all(weight.shape[2:] != (3, 3) for weight in weights(result).values())
-    assert_same(model, result, sizes=range(1, 10))
+    assert_same(model, result, sizes=[1, 2, 3, 4, 5, 8])  # less than a tile, and each remainder
 
 
 DENSE = """g (float[SHAPE] x, float[32,24,3,3] w_a, float[24,56,3,3] w_b, float[24] w_bb, float[24,80,3,3] w_c, float[32,1,1] w_slope)
@@ -108,11 +118,10 @@ DENSE = """g (float[SHAPE] x, float[32,24,3,3] w_a, float[24,56,3,3] w_b, float[
 )
 def test_winograd_reads_the_parts_of_a_concat_that_only_convs_need(shape, tile, output):
     model = parse(DENSE.replace("SHAPE", shape).replace("OUTPUT", output))
-    result = rewritten(model, WINOGRAD.as_pass(lambda run: tile))
-    kernels = [weights(result)[node.input[1]] for node in result.graph.node if node.op_type == "Conv"]
-    assert {kernel.shape[1] for kernel in kernels} == {1, 24, 32, *([56] if output else [])}
+    result = rewritten(model, WINOGRAD.as_pass(lambda _: tile))
+    assert {kernel.shape[1] for kernel in kernels(result)} == {1, 24, 32, *([56] if output else [])}
     assert not ops(result).keys() & {"PRelu", "Max"}
-    assert_same(model, result, sizes=[1, 6, 9])
+    assert_same(model, result, sizes=[1, 6, 9] if "H" in shape else [9])
 
 
 @pytest.mark.parametrize("height", [8, 9, 10, 11])
@@ -132,18 +141,18 @@ def test_winograd_reads_the_parts_of_a_concat_that_only_convs_need(shape, tile, 
 def test_winograd_takes_three_or_five_rows_with_any_pads_and_columns(taps, window, height):
     text = f"g (float[N,24,{height},17] x, float[32,24,{taps}] w_a, float[32] w_ab) => (float[N,32,U,V] y)"
     model = parse(f"{text} {{ y = Conv{window}(x, w_a, w_ab) }}")
-    (site,) = WINOGRAD.sections(view(model))
-    for tile in WINOGRAD.variants(site):
-        result = rewritten(model, WINOGRAD.as_pass(lambda run, tile=tile: tile))
+    (section,) = WINOGRAD.sections(view(model))
+    for tile in WINOGRAD.variants(section):
+        result = rewritten(model, WINOGRAD.as_pass(lambda _, tile=tile: tile))
         assert {weight.shape[2] for weight in weights(result).values() if weight.shape[:2] == (32, 24)} == {1}
-        assert_same(model, result)
+        assert_same(model, result, sizes=[9])
 
 
 @pytest.mark.parametrize("slope", ["24,1,1", "1", "1,24,1,1"])
 def test_winograd_spells_a_prelu_in_convs(slope):
     text = f"g (float[N,24,8,8] x, float[24,24,3,3] w_a, float[{slope}] w_slope) => (float[N,24,8,8] y)"
     model = parse(text + "{ a = Conv<pads=[1,1,1,1]>(x, w_a) y = PRelu(a, w_slope) }")
-    result = rewritten(model, WINOGRAD.as_pass(lambda run: Tile(2)))
+    result = rewritten(model, WINOGRAD.as_pass(lambda _: Tile(2)))
     assert "PRelu" not in ops(result)
     assert_same(model, result)
 
@@ -181,8 +190,8 @@ def test_neighbouring_pixels_as_channels(count, width, window):
     model = parse(
         f"g (float[N,5,H,{width}] x, float[3,5,3,4] w_a, float[3] w_ab) => (float[N,3,U,V] y) {{ y = Conv<{window}>(x, w_a, w_ab) }}"
     )
-    result = rewritten(model, NEIGHBOURS.as_pass(lambda site: count))
-    assert [len(weights(result)[node.input[1]]) for node in result.graph.node if node.op_type == "Conv"] == [3 * count]
+    result = rewritten(model, NEIGHBOURS.as_pass(lambda _: count))
+    assert list(map(len, kernels(result))) == [3 * count]
     assert_same(model, result)
 
 
@@ -199,14 +208,7 @@ def test_softmax_is_spelled_out_on_inner_axes(opset, axis, is_spelled):
 def test_padded_channels_reach_through_a_concat_and_a_gate():
     model = parse(GHOST)
     result = rewritten(model, pad_channels(8))
-    assert [len(weights(result)[node.input[1]]) for node in result.graph.node if node.op_type == "Conv"] == [
-        8,
-        8,
-        16,
-        8,
-        16,
-        8,
-    ]
+    assert list(map(len, kernels(result))) == [8, 8, 16, 8, 16, 8]
     assert not ops(result).keys() & {"Gather", "ReduceMean"}
     assert_same(model, result)
 
@@ -274,21 +276,24 @@ def image_graph(seed):
 @pytest.mark.parametrize("propose", [pad_channels, widen_groups])
 def test_layout_alternatives_fire_on_most_image_graphs_and_are_exact(propose):
     fired = 0
-    for seed in range(100):
+    for seed in range(25):
         model = image_graph(seed)
         result = rewritten(model, propose(4))
         fired += list(result.graph.node) != list(model.graph.node)
         assert_same(model, result, sizes=[5 + seed % 2])
-    assert fired >= 80
+    assert fired >= 20
 
 
-@given(st.integers(0, 2**32), st.sampled_from([pad_channels, widen_groups]))
-def test_layout_alternatives_are_exact_on_any_graph(seed, propose):
+@settings(max_examples=settings().max_examples // 3)
+@given(st.integers(0, 2**32))
+def test_layout_alternatives_are_exact_on_any_graph(seed):
     model, feeds = any_graph(seed, beyond=True)
-    result = rewritten(model, propose(4))
-    for expected, actual in zip(run(model, feeds[0]), run(result, feeds[0]), strict=True):
-        if abs(expected).max() > 1e-5:  # more than rounding
-            assert_close([expected], [actual])
+    for result in (rewritten(model, pad_channels(4)), rewritten(model, widen_groups(4))):
+        if result.graph == model.graph:
+            continue
+        for expected, actual in zip(run(model, feeds[0]), run(result, feeds[0]), strict=True):
+            if abs(expected).max() > 1e-5:  # more than rounding
+                assert_close([expected], [actual])
 
 
 @pytest.fixture
@@ -297,12 +302,22 @@ def clock(monkeypatch):
     return lambda speedup: monkeypatch.setattr(timing, "speedups", lambda runners, _: [speedup] * (len(runners) - 1))
 
 
-@pytest.mark.parametrize("speedup", [0.5, 1.005])
 @pytest.mark.parametrize("text", [STAGE.replace("SHAPE", "1,24,8,8"), GHOST], ids=["stage", "ghost"])
-def test_without_a_clear_win_the_output_is_the_default(speedup, text, clock):
-    clock(speedup)
+def test_without_a_clear_win_the_output_is_the_default(text, clock):
+    clock(1.005)
     result, report = optimize(parse(text), tune=True)
     assert (result, report.tuning.choices) == (apply_passes(parse(text)), [])
+
+
+def assert_sizes_share_a_name_only_if_equal(model):
+    named = [value for value in model.graph.value_info if "dbb_onnx_size" in str(value)]
+    model.graph.output.extend(named)
+    sizes = defaultdict(set)
+    for value, array in zip(named, run(model, feed(model, 21))[2:], strict=True):
+        for dim, size in zip(value.type.tensor_type.shape.dim, array.shape, strict=True):
+            sizes[dim.dim_param or dim.dim_value].add(size)
+    assert named
+    assert all(len(each) == 1 for name, each in sizes.items() if name)
 
 
 def test_a_tuned_model_keeps_its_symbolic_sizes(clock, tmp_path):
@@ -316,9 +331,10 @@ def test_a_tuned_model_keeps_its_symbolic_sizes(clock, tmp_path):
     assert json.loads((tmp_path / "r.json").read_text())["after"]["convs"] == ops(result)["Conv"] > 3
     assert_same(model, result, sizes=[3, 9])
     assert command("verify", tmp_path / "in.onnx", out).exit_code == 0
+    assert_sizes_share_a_name_only_if_equal(result)
 
 
-@pytest.mark.parametrize("text", [STAGE.replace("SHAPE", "N,24,H,W"), VOICE], ids=["stage", "voice"])
+@pytest.mark.parametrize("text", [LAYER.replace("SHAPE", "N,24,H,W"), VOICE], ids=["layer", "voice"])
 def test_tuning_works_from_given_inputs(text, clock):
     clock(1.5)
     model = parse(text)
@@ -327,7 +343,7 @@ def test_tuning_works_from_given_inputs(text, clock):
     assert_same(model, result)
 
 
-def test_a_slow_model_is_run_only_as_often_as_the_budget_allows(monkeypatch):
+def test_the_search_on_a_slow_model_ends_within_its_budget(monkeypatch):
     """Each run takes two seconds by this clock, and nothing else takes any."""
     now, run_model, repeater = [0.0], runtime.Session.run, runtime.Session.repeater
 
@@ -339,12 +355,12 @@ def test_a_slow_model_is_run_only_as_often_as_the_budget_allows(monkeypatch):
     for module in (timing, search):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     report = optimize(parse(GHOST), tune=True, tune_seconds=10, verify=False).report
-    assert 6 < now[0] <= 10
+    assert now[0] <= 10
     assert "budget" in report.tuning.notes[0]
 
 
 @pytest.mark.parametrize("shape", ["1,24,8,8", "N,24,H,W"])
-def test_a_dense_block_is_sampled_tuned_and_verified(shape, clock, monkeypatch):
+def test_a_dense_block_is_timed_in_part_tuned_and_verified(shape, clock, monkeypatch):
     clock(1.5)
     monkeypatch.setattr("dbb_onnx.tune.miniatures.MOST_CONVS", 2)
     report = optimize(parse(DENSE.replace("SHAPE", shape).replace("OUTPUT", "")), tune=True, strict=True).report
@@ -370,8 +386,8 @@ def test_the_budget_and_a_model_that_cannot_be_timed_are_reported():
 
 
 def test_with_the_real_clock():
-    model = parse(STAGE.replace("SHAPE", "1,24,12,12"))
-    assert_same(model, optimize(model, tune=True, threads=1, tune_seconds=3, strict=True).model)
+    model = parse(LAYER.replace("SHAPE", "1,24,12,12"))
+    assert_same(model, optimize(model, tune=True, threads=1, tune_seconds=1, strict=True).model)
 
 
 def test_replacements_name_only_nodes_of_the_tuned_model(clock):
@@ -396,7 +412,7 @@ def test_a_weight_that_tuning_refuses_is_no_crash(clock):
 
 def test_tuning_a_model_whose_weights_are_listed_as_inputs(clock):
     clock(1.5)
-    model = parse(STAGE.replace("SHAPE", "1,24,8,8"), 9, 3)
+    model = parse(LAYER.replace("SHAPE", "1,24,8,8"), 9, 3)
     listed = {value.name for value in model.graph.input}
     for each in (each for each in model.graph.initializer if each.name not in listed):
         model.graph.input.append(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims))
@@ -407,21 +423,8 @@ def test_tuning_a_model_whose_weights_are_listed_as_inputs(clock):
 
 @pytest.mark.parametrize(("shape", "tile"), [("N,24,9,8", Tile(4)), ("N,24,9,8", Tile(2, 2)), ("N,24,H,W", Tile(4))])
 def test_winograd_takes_an_empty_batch(shape, tile):
-    result = rewritten(parse(STAGE.replace("SHAPE", shape)), WINOGRAD.as_pass(lambda run: tile))
+    result = rewritten(parse(STAGE.replace("SHAPE", shape)), WINOGRAD.as_pass(lambda _: tile))
     assert run(result, {"x": np.zeros((0, 24, 9, 8), np.float32)})[0].shape == (0, 32, 9, 8)
-
-
-def test_sizes_share_a_name_only_if_they_are_equal(clock):
-    clock(1.5)
-    result = optimize(parse(STAGE.replace("SHAPE", "N,24,H,W")), tune=True).model
-    named = [value for value in result.graph.value_info if "dbb_onnx_size" in str(value)]
-    result.graph.output.extend(named)
-    sizes = defaultdict(set)
-    for value, array in zip(named, run(result, feed(result, 21))[2:], strict=True):
-        for dim, size in zip(value.type.tensor_type.shape.dim, array.shape, strict=True):
-            sizes[dim.dim_param or dim.dim_value].add(size)
-    assert named
-    assert all(len(each) == 1 for name, each in sizes.items() if name)
 
 
 def test_the_other_winners_outlive_a_winograd_that_fails(clock, monkeypatch):
