@@ -12,8 +12,7 @@ _normal = x / Op("Sqrt", y) | x * Op("Div", 1, Op("Sqrt", y))
 _scaled = (_normal | Op("Cast", _normal)) * Constant()
 _any_norm = (_scaled | _normal) + Constant() | _scaled
 FUSIONS = Fusions(
-    whole=_any_gelu | hard_swish.SPELLED_OUT | _any_norm,
-    hearts=("Erf", "Tanh", "Clip", "Sqrt"),
+    whole={"Erf": _any_gelu, "Tanh": _any_gelu, "Clip": hard_swish.SPELLED_OUT, "Sqrt": _any_norm},
     scaled=Op("MatMul", x, y) | Op("MatMul", x, x),  # in attention
     unturned=Op("MatMul", ...) + Anything() | _normal,
 )

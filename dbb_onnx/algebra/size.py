@@ -244,8 +244,10 @@ def substituted(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     for symbol in symbols_under([dim]):
         if symbol in values:
             known[symbol] = values[symbol]
+        elif symbol.function and (operands := tuple(map(value, symbol.operands))) != symbol.operands:
+            known[symbol] = symbol.function(*operands)
         else:
-            known[symbol] = symbol.function(*map(value, symbol.operands)) if symbol.function else symbol.size
+            known[symbol] = symbol.size
     return value(dim)
 
 

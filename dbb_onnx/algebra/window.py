@@ -114,6 +114,7 @@ def is_pointwise(window: Window) -> bool:
     return window.count(POINT) == len(window)
 
 
+@lru_cache(maxsize=4096)
 def taps(window: Window) -> int:
     return prod(axis.taps for axis in window)
 

@@ -86,13 +86,15 @@ def _shared(planner: Planner) -> Iterator[_Miss]:
     """Tensors that would merge away, if only linear nodes read them."""
     linear, pinned = planner.linear.ops, planner.linear.pinned
     shared = {tensor for op in linear.values() for tensor in op.inputs if tensor in pinned and tensor in linear}
+    # A residual sum is meant to be read twice.
+    shared = {tensor for tensor in shared if tensor.protected or sum(t.is_data for t in linear[tensor].inputs) < 2}
     merges = _what_if(planner, pinned - shared) if shared else {}
     for root, (_, nodes) in merges.items():
         for tensor in (tensor for node in nodes for tensor in node.outputs if tensor in shared and tensor is not root):
             node, other = tensor.producer, next((r for r in tensor.readers if r.outputs[0] not in linear), None)
             if tensor.protected or other is None:
                 yield _Miss(node, "its result is an output, or is kept by name, and merging would remove that tensor")
-            elif sum(each.is_data for each in linear[tensor].inputs) < 2:  # a residual sum is meant to be read twice
+            else:
                 reason = "another node needs its result, which merging would remove"
                 yield _Miss(node, reason, detail=f"read by {other.op}")
 

@@ -66,10 +66,11 @@ class Op(Pattern):
     def __init__(self, op: str, *operands: "Pattern | float | EllipsisType") -> None:
         self.op, self.is_open = op, ... in operands
         self.operands = [each if isinstance(each, Pattern) else Number(each) for each in operands if each is not ...]
+        self._spelled_as = ("Mul", "Div", "Reciprocal") if op in ("Mul", "Div") else (op,)
 
     def matches(self, operand: Operand, found: Match, slack: float) -> Iterator[Match]:
         node = operand.producer if isinstance(operand, Tensor) else None
-        if not node or found.get(self, node) is not node:
+        if not node or node.op not in self._spelled_as or found.get(self, node) is not node:
             return
         for operands in _spellings(node, self.op):
             fits = len(operands) >= len(self.operands) if self.is_open else len(operands) == len(self.operands)
@@ -109,8 +110,6 @@ def matched_nodes(found: Match) -> list[Node]:
 
 def _spellings(node: Node, op: str) -> Iterator[list[Operand]]:
     """The ways in which a node can be read as this operator."""
-    if node.op != op and not (node.op in ("Mul", "Div", "Reciprocal") and op in ("Mul", "Div")):
-        return
     ranks = [1 if tensor.fact.shape is None else len(tensor.fact.shape) for tensor in node.operands if tensor.is_data]
     operands: list[Operand] = [
         tensor if tensor.scalar is None or len(tensor.fact.dims) > max(ranks, default=0) else tensor.scalar

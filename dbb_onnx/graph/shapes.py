@@ -79,8 +79,10 @@ def _windowed(node: Node) -> Shape:
         ]
         sizes = tuple(a if a == b else unknown(guess(a)) for a, b in zip(sizes, counted, strict=True))
     elif node.op.endswith("Pool") and not is_same:  # onnxruntime rounds towards zero, so it may pool a short input once
-        pairs = zip(window, lengths, strict=True)
-        sizes = tuple(divide(length + axis.extra - axis.stride, axis.stride) + 1 for axis, length in pairs)
+        sizes = tuple(
+            size if isinstance(size, int) else divide(length + axis.extra - axis.stride, axis.stride) + 1
+            for axis, length, size in zip(window, lengths, sizes, strict=True)
+        )
     return (batch, channels, *(unknown(1) if isinstance(size, int) and size < 1 else size for size in sizes))
 
 

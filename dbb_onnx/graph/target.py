@@ -1,6 +1,6 @@
 """What the rewrites need to know of the runtime that a model is meant for. `dbb_onnx.targets` has the instances."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from dbb_onnx.algebra.term import Costs
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 class Fusions(NamedTuple):
     """The patterns that a runtime replaces by one kernel, by what would hide them from it."""
 
-    whole: Pattern = NOTHING  # folding any of its constants into a layer
-    hearts: Sequence[str] = ()  # each pattern in `whole` has one of these operators, from which it is sought
+    # Folding any of its constants into a layer. Each is listed under the operator from which it is sought.
+    whole: Mapping[str, Pattern] = {}
     scaled: Pattern = NOTHING  # moving the scale of an operand away
     unturned: Pattern = NOTHING  # a Transpose before its last node
 
