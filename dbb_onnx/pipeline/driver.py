@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Reversible, Sequence
 
 import numpy as np
 from onnx import NodeProto
@@ -10,7 +10,7 @@ from onnx import NodeProto
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.recorder import Recorder
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, operators
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor, operators
 from dbb_onnx.graph.disputes import would_reveal
 from dbb_onnx.graph.ordering import would_loop
 from dbb_onnx.linear.emit import emit
@@ -135,7 +135,7 @@ class Driver:
         """Offer each node to the passes. Rewrites that add bytes wait for a quiet sweep, and are judged together."""
         graph.forget()
         applied, growing = self._applied, []
-        pending = [*reversed(graph.nodes), *(_initializers(graph) if INITIALIZER in rewriters else ())]
+        pending = [*reversed(graph.nodes), *_initializers(graph, graph.tensors.values(), rewriters)]
         while pending:
             node = pending.pop()
             for rewrite in self._proposals(graph, node, rewriters):
@@ -147,6 +147,7 @@ class Driver:
                     break
                 elif self._apply(graph, [rewrite]):
                     pending += reversed(rewrite.nodes)
+                    pending += _initializers(graph, rewrite.results, rewriters) if node.op != INITIALIZER else ()
                     break
         if self._applied == applied:
             for rewrite, refusal in self._admit(graph, list({each.tensor: each for each in growing}.values())):
@@ -250,9 +251,10 @@ def _by_operator(passes: Iterable[Pass]) -> Rewriters:
     }
 
 
-def _initializers(graph: Graph) -> list[Node]:
+def _initializers(graph: Graph, tensors: Reversible[Tensor], rewriters: Rewriters) -> list[Node]:
+    """Stand-ins for the nodes that stored tensors do not have, if a pass asks for them."""
     stand_in = NodeProto(op_type=INITIALIZER, domain="dbb_onnx")
-    stored = (tensor for tensor in reversed(graph.tensors.values()) if tensor.stored is not None)
+    stored = (tensor for tensor in reversed(tensors) if tensor.stored is not None and INITIALIZER in rewriters)
     nodes = [Node(stand_in, [], [tensor], graph.context) for tensor in stored]
     for node in nodes:
         node.op, node.domain = INITIALIZER, None
