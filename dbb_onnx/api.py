@@ -9,7 +9,7 @@ from typing import Unpack
 from onnx import ModelProto
 
 from dbb_onnx.checks.feeds import Feeds
-from dbb_onnx.checks.given import Inputs, fixed_in_second, named, read_inputs
+from dbb_onnx.checks.given import Inputs, fixed_in_second, listed, named, narrowed_sizes, read_inputs
 from dbb_onnx.checks.harness import Subject
 from dbb_onnx.checks.settings import SECONDS, Libraries, Settings, checked_libraries, several
 from dbb_onnx.checks.timing import Stopwatch, generated, latencies, race
@@ -69,8 +69,9 @@ def optimize(
 
     `target` names the runtime that the result is for: "onnxruntime", "openvino" or "portable".
     `preset`, `only`, `skip` and `extra` choose passes, `rewrites` adds your own, and `keep` protects tensors.
-    `input_shapes` and `inputs` give sizes and data to work at. `explain` adds branch shares and dense blocks to
-    the report. `load_weights=False` saves memory where the returned model is not needed. `tune` times
+    `input_shapes` and `inputs` give sizes and data to work at; `inputs` may be a list of samples. `explain` adds
+    branch shares and dense blocks to the report.
+    `load_weights=False` saves memory where the returned model is not needed. `tune` times
     alternatives on one provider with `threads`, for about `tune_seconds` at most, and keeps the fastest.
 
     `fix_shapes`, `from_tensors`, `to_tensors`, `freeze_weights` and `opset` change the model before it is rewritten;
@@ -92,7 +93,9 @@ def optimize(
     job = Job(model, chosen, inputs)
     job.check_weights(are_needed=verify or output is not None or dtype is not None)
     if output is not None:
-        other_inputs = [Path(each) for each in (inputs, *several(custom_ops)) if isinstance(each, str | os.PathLike)]
+        other_inputs = [
+            Path(each) for each in (*listed(inputs), *several(custom_ops)) if isinstance(each, str | os.PathLike)
+        ]
         check_output(Path(output), job.storage, other_inputs)
     with job.storage.unchanged():
         result = job.rewrite_and_verify(settings, explain)
@@ -133,9 +136,9 @@ def verify(
     """Run two models on the same inputs. The result's `ok` says whether every output was compared and agreed."""
     settings = Settings.checked(providers, custom_ops, rtol, atol, False, verify_seconds)
     (first_model, first_storage), (second_model, second_storage) = open_model(first), open_model(second)
-    feed = read_inputs(inputs, first_model)
-    shapes = {**fixed_in_second(first_model, second_model), **named(input_shapes or {}, first_model)}
-    shapes |= {name: array.shape for name, array in feed.items()}
+    given, fixed = read_inputs(inputs, first_model), fixed_in_second(first_model, second_model)
+    shapes = {**fixed, **named(input_shapes or {}, first_model)}
+    shapes |= {name: array.shape for name, array in given[0].items()}
     try:
         check_size(first_model, second_model)
     except Refusal as refusal:
@@ -148,7 +151,9 @@ def verify(
             Subject(first_model, first_storage, count(graph)),
             Subject(second_model, second_storage, count(other)),
         )
-        return Verification(compare_models(*subjects, settings, Feeds(graph, feed)))
+        feeds = Feeds(graph, given)
+        feeds.notes += narrowed_sizes(first_model, second_model)
+        return Verification(compare_models(*subjects, settings, feeds))
 
 
 def bench(

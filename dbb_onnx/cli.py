@@ -115,7 +115,13 @@ _rewrite_options = _together(
     _quiet_option,
 )
 _verification_options = _together(
-    click.option("--inputs", metavar="FILE", type=click.Path(), help="Real data: an .npz by input name, or an .npy."),
+    click.option(
+        "--inputs",
+        metavar="FILE",
+        type=click.Path(),
+        multiple=True,
+        help="Real data: an .npz by input name, or an .npy. Repeatable.",
+    ),
     click.option(
         "--provider",
         "providers",
@@ -153,7 +159,7 @@ def optimize(
     Example:
       dbb-onnx optimize trained.onnx deployed.onnx --input-shape x=1,3,224,224
     """
-    check_reports([json_file, html_file], [model, output], [options["inputs"], *options["custom_ops"]])
+    check_reports([json_file, html_file], [model, output], [*options["inputs"], *options["custom_ops"]])
     with progress(quiet):
         report = dbb_onnx.optimize(
             model, output, explain=bool(json_file or html_file), load_weights=False, **options

@@ -22,6 +22,12 @@ class Verdict(NamedTuple):
     problem: str = ""  # empty if the values agree
     is_evidence: bool = True  # false where there was no finite number to compare
     passing: Tolerance = Tolerance(0.0, 0.0)  # either of these alone would have been enough
+    mean: float = 1.0  # where there is a problem: the mean error, or the share of the integers that differ
+
+    def is_within(self, times: float, other: "Verdict") -> bool:
+        """Whether it is off by at most so many times as much as the other, at its worst and on average."""
+        is_as_far = min(self.error, 1) <= times * other.error
+        return bool(other.problem) and is_as_far and min(self.mean, 1) <= times * other.mean
 
     @property
     def detail(self) -> str:
@@ -37,6 +43,7 @@ def worst(verdicts: Sequence[Verdict]) -> Verdict:
     is_hopeless = any(verdict.problem and not verdict.passing.atol for verdict in verdicts)
     return result._replace(
         is_evidence=any(verdict.is_evidence for verdict in verdicts),
+        mean=max((verdict.mean for verdict in verdicts if verdict.problem), default=1.0),
         passing=Tolerance(inf, inf) if is_hopeless else passing,
     )
 
@@ -65,7 +72,7 @@ def _compare(expected: Array, actual: Array, tolerance: Tolerance, channel_axis:
     if expected.dtype.kind != "f":
         wrong = np.asarray(expected != actual)
         problem = f"differs in {wrong.sum()} of {wrong.size} values" if wrong.any() else ""
-        return Verdict(inf if problem else 0.0, problem, expected.size > 0)
+        return Verdict(inf if problem else 0.0, problem, expected.size > 0, mean=wrong.sum() / max(wrong.size, 1))
 
     expected, actual = (np.atleast_1d(np.asarray(a, np.promote_types(a.dtype, np.float32))) for a in (expected, actual))
     finite = np.isfinite(expected) & np.isfinite(actual)
@@ -88,7 +95,8 @@ def _compare(expected: Array, actual: Array, tolerance: Tolerance, channel_axis:
     if needed <= tolerance.rtol:
         return Verdict(error)
     place = _place(difference > tolerance.atol + tolerance.rtol * ranges, difference, channel_axis)
-    return Verdict(error, f"differs by {error:.1e} of its range {place}", True, Tolerance(needed, float(largest.max())))
+    passing, mean = Tolerance(needed, float(largest.max())), float(np.minimum(difference / ranges, 1).mean())
+    return Verdict(error, f"differs by {error:.1e} of its range {place}", True, passing, mean)
 
 
 def _ranges_of_channels(magnitudes: Array, channel_axis: int) -> Array:

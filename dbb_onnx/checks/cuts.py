@@ -4,10 +4,10 @@ Rounding then has no way to grow: both models go on from the same values after e
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
@@ -51,15 +51,19 @@ def after_changed_nodes(first: ModelProto, second: ModelProto) -> list[Cut]:
     """The tensors that both models have and compute in different ways, and those before abrupt nodes."""
     ours, theirs = _makers(first), _makers(second)
     changed = [
-        Cut(name, name) for name, node in ours.items() if name in theirs and _recipe(node) != _recipe(theirs[name])
+        Cut(name, name) for name, node in ours.items() if name in theirs and recipe(node) != recipe(theirs[name])
     ]
     return _usable([*changed, *before_abrupt_nodes(first, second, by_order=False)], first, second)
+
+
+Way: TypeAlias = Callable[[ModelProto, ModelProto], list[Cut]]
+WORDS: dict[Way, str] = {before_abrupt_nodes: "before each abrupt node", after_changed_nodes: "after each changed node"}
 
 
 def behind_saturation(first: ModelProto, second: ModelProto, output: str) -> Cut | None:
     """The tensor from which both models get an output by the same few abrupt steps."""
     ours, theirs, cut, found = _makers(first), _makers(second), Cut(output, output), None
-    while (a := ours.get(cut.first)) and (b := theirs.get(cut.second)) and _recipe(a)[:2] == _recipe(b)[:2]:
+    while (a := ours.get(cut.first)) and (b := theirs.get(cut.second)) and recipe(a)[:2] == recipe(b)[:2]:
         if not (_is_abrupt(a) or a.op_type in (*RESHAPES, "Transpose", "Identity", "Cast", "Tanh")):
             break
         cut = Cut(a.input[0], b.input[0])
@@ -71,8 +75,8 @@ def _makers(model: ModelProto) -> dict[str, NodeProto]:
     return {name: node for node in model.graph.node if node.op_type != "Constant" for name in node.output if name}
 
 
-def _recipe(node: NodeProto) -> tuple[object, ...]:
-    return node.op_type, list(node.attribute), list(node.input)
+def recipe(node: NodeProto) -> tuple[object, ...]:
+    return node.op_type, tuple(attribute.SerializeToString() for attribute in node.attribute), tuple(node.input)
 
 
 def _is_abrupt(node: NodeProto) -> bool:

@@ -1,6 +1,6 @@
 """Seeded inputs for a model. Which sizes and values to try is read off its graph."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from itertools import islice, product
 from math import prod
@@ -11,16 +11,18 @@ from onnx import ModelProto, TensorProto
 
 from dbb_onnx import limits
 from dbb_onnx.algebra import Array
+from dbb_onnx.algebra.size import newest_unknown
 from dbb_onnx.checks.given import Feed, required_inputs
 from dbb_onnx.checks.input_sizes import InputSizes, Sizes
 from dbb_onnx.checks.input_uses import uses_of
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import REALS, Graph
+from dbb_onnx.graph import INDICES, REALS, Graph
 from dbb_onnx.report.wording import spelled_shapes
 
 KNOB_ELEMENTS = 4  # an input this small, beside a larger one, is a setting such as a speed or a sample rate
 MOST_SETTINGS = 8
+THOUSANDS = 2000, 5000
 
 
 class Range(Enum):
@@ -35,15 +37,17 @@ class Trial(NamedTuple):
     values: Range = Range.UNIT
     setting: int = 0  # which combination of flags and compared values
     draw: int = 0
+    given: int = 0  # which of the user's samples
+    large: str = ""  # an input that gets values in the thousands
 
 
 class Feeds:
     """It keeps nothing of the graph that a rewrite could change."""
 
-    def __init__(self, graph: Graph, given: Feed) -> None:
+    def __init__(self, graph: Graph, given: Sequence[Feed] = ({},)) -> None:
         self.given, context = given, graph.context
         required = [v for v in required_inputs(context.model) if not v.type.HasField("optional_type")]
-        self.facts = {value.name: graph.tensors[value.name].fact for value in required if value.name not in given}
+        self.facts = {value.name: graph.tensors[value.name].fact for value in required if value.name not in given[0]}
         self.uses = {name: uses_of(graph, name) for name in self.facts}
         self.tables = {name: {key: t.fact for key, t in uses.tables.items()} for name, uses in self.uses.items()}
         self.first_rows: dict[str, Array] = {}  # of its tables, that an input is to pick before any other
@@ -61,6 +65,19 @@ class Feeds:
                 )
                 self.notes.append(f"the original does not run at {wrong}, so it was compared at {right}, where it does")
         self.settings = _combinations({name: values for name in self.facts if (values := self._choices(name))})
+        # Where sizes follow from values, a large one could ask for any amount of memory.
+        facts = (tensor.fact for each in graph.with_subgraphs() for tensor in each.tensors.values())
+        self.counters = [name for name in self.facts if self._may_count(name)]
+        if self.counters and any(newest_unknown(fact.shape or ()) for fact in facts):
+            self.counters = []
+
+    def _may_count(self, name: str) -> bool:
+        """Whether it could be a position, a length or a time step."""
+        dtype = self.facts[name].dtype
+        return (dtype in INDICES and not self.uses[name].rows) or (dtype in REALS and self._is_knob(name))
+
+    def _is_knob(self, name: str) -> bool:
+        return self._is_small(name) and not all(map(self._is_small, self.facts))
 
     def _choices(self, name: str) -> list[float]:
         """For a flag, or a number that the graph compares with others."""
@@ -94,7 +111,7 @@ class Feeds:
     def make(self, trial: Trial) -> Feed:
         random = np.random.default_rng([list(Range).index(trial.values), trial.setting, trial.draw])
         trial = trial._replace(values=Range.UNIT) if trial.values in self.left_out else trial
-        return self.given | {name: self._generate(name, trial, random) for name in self.facts}
+        return self.given[trial.given] | {name: self._generate(name, trial, random) for name in self.facts}
 
     def _generate(self, name: str, trial: Trial, random: "np.random.Generator") -> Array:
         fact, uses, shape = self.facts[name], self.uses[name], self._shape(name, trial.sizes)
@@ -102,12 +119,13 @@ class Feeds:
             raise Refusal(f"input '{name}' cannot be made up; give it with --inputs or --input-shape")
         if prod(shape) > limits.VERIFIED_ELEMENTS:
             raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
-        is_knob = self._is_small(name) and not all(map(self._is_small, self.facts))
-        if name in self.settings[trial.setting]:
+        if name == trial.large:
+            values: Array = random.uniform(*THOUSANDS, shape)
+        elif name in self.settings[trial.setting]:
             values = np.full(shape, self.settings[trial.setting][name])
         elif uses.rows:
             values = self._rows(name, prod(shape), random).reshape(shape)
-        elif fact.dtype in REALS and is_knob:  # near one, since it may divide or set a length
+        elif fact.dtype in REALS and self._is_knob(name):  # near one, since it may divide or set a length
             values = random.uniform(0.8, 1.25, shape) * (-1 if trial.values is Range.IMPLIED else 1)
         elif fact.dtype in REALS:
             values = _reals(trial.values, shape, uses.mean, uses.spread, random)
@@ -121,6 +139,8 @@ class Feeds:
             values = random.integers(
                 0, 2 if trial.values is Range.PIXELS or fact.dtype == TensorProto.BOOL else 9, shape
             )
+        if uses.divides and fact.dtype not in REALS:  # a zero would end the process
+            values = np.where(values, values, 1)
         with np.errstate(over="ignore"):
             return np.asarray(values).astype(fact.numpy_type, copy=False)
 

@@ -1,7 +1,7 @@
 """The inputs and shapes that the user gives."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -15,7 +15,8 @@ from dbb_onnx.graph.facts import input_fact
 
 T = TypeVar("T")
 Feed: TypeAlias = dict[str, Array]
-Inputs: TypeAlias = Mapping[str, Array] | Array | str | os.PathLike[str]
+Source: TypeAlias = Mapping[str, Array] | Array | str | os.PathLike[str]
+Inputs: TypeAlias = Source | Sequence[Source]
 
 
 def named(values: Mapping[str, T], model: ModelProto) -> dict[str, T]:
@@ -28,11 +29,38 @@ def named(values: Mapping[str, T], model: ModelProto) -> dict[str, T]:
     return {name or names[0]: value for name, value in values.items()}
 
 
-def read_inputs(inputs: Inputs | None, model: ModelProto) -> Feed:
-    """The user's arrays, in the types that the model declares."""
-    if isinstance(inputs, str | os.PathLike):
-        inputs = read_arrays(inputs)
-    given = {"": inputs} if isinstance(inputs, np.ndarray) else inputs or {}
+def listed(inputs: Inputs | None) -> Sequence[Source]:
+    if isinstance(inputs, Sequence) and not isinstance(inputs, str):
+        return inputs
+    return [] if inputs is None else [inputs]
+
+
+def read_inputs(inputs: Inputs | None, model: ModelProto) -> list[Feed]:
+    """The user's samples, in the types that the model declares. One empty sample if there are none."""
+    samples = [sample for source in listed(inputs) for sample in _unstacked(_read(source, model), model)]
+    if any(sample.keys() != samples[0].keys() for sample in samples):
+        raise InputError("The samples give different inputs; give the same ones in each.")
+    return samples or [{}]
+
+
+def _unstacked(arrays: Feed, model: ModelProto) -> list[Feed]:
+    """Where the model takes a batch of one, or has no axis for a batch, a longer first axis holds several samples."""
+    shapes = {value.name: input_fact(value.type).shape for value in model.graph.input}
+    stacks = {}
+    for name, array in arrays.items():
+        if (shape := shapes.get(name)) is not None and array.ndim == len(shape) + 1:
+            stacks[name] = array
+        elif shape and array.ndim == len(shape) and shape[0] == 1 < len(array):
+            stacks[name] = array[:, None]
+    counts = {len(stack) for stack in stacks.values()}
+    if len(counts) != 1 or 0 in counts:
+        return [arrays]  # whose shapes are then held against the model's
+    return [arrays | {name: np.asarray(stack[at]) for name, stack in stacks.items()} for at in range(counts.pop())]
+
+
+def _read(source: Source, model: ModelProto) -> Feed:
+    given = read_arrays(source) if isinstance(source, str | os.PathLike) else source
+    given = {"": given} if isinstance(given, np.ndarray) else given
     arrays = {name: np.asarray(array) for name, array in named(given, model).items()}
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
     for name, array in arrays.items():
@@ -62,3 +90,16 @@ def fixed_in_second(first: ModelProto, second: ModelProto) -> InputShapes:
         ):
             shapes[value.name] = list(map(guess, other))
     return shapes
+
+
+def narrowed_sizes(first: ModelProto, second: ModelProto) -> list[str]:
+    """A note for each size that the second model fixes and the first leaves open."""
+    theirs = {value.name: input_fact(value.type).shape or () for value in required_inputs(second)}
+    return [
+        f"the second model fixes axis {axis} of '{value.name}' at {fixed}, which the first leaves open"
+        for value in required_inputs(first)
+        for axis, (own, fixed) in enumerate(
+            zip(input_fact(value.type).shape or (), theirs.get(value.name, ()), strict=False)
+        )
+        if isinstance(fixed, int) and not isinstance(own, int)
+    ]

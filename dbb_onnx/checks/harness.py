@@ -50,12 +50,24 @@ class Harness(Loader):
         super().__init__()
         self.provider, self.custom_ops, self.deployment = provider, custom_ops, deployment
         self.widened, self.shared_names, self.seconds_left = widened, shared_names, seconds
+        self._least_allowance = seconds / 8
         self.notes: list[str] = []
+        self.gaps: list[str] = []
         self.on_cpu: set[str] = set()  # operators that any run left there
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def miss(self, what: str) -> None:
+        """Something that should have been compared, and was not."""
+        if what not in self.gaps:
+            self.gaps.append(what)
+
+    @property
+    def allowance(self) -> float:
+        """Seconds for a run without which the runs so far would be wasted."""
+        return max(self.seconds_left, self._least_allowance)
 
 
 class Runner(ExitStack):

@@ -21,6 +21,7 @@ class Uses:
     tables: dict[str, Tensor] = field(default_factory=dict)  # whose rows it picks, by name
     rows: int = 0  # of the shortest of them
     compared: list[float] = field(default_factory=list)  # the numbers that it is compared with
+    divides: bool = False  # as a divisor does, or the step or frame of an STFT
     mean: Array | float = 0.0  # of data that its first shift and scale would normalise
     spread: Array | float = 1.0
 
@@ -35,6 +36,8 @@ def uses_of(graph: Graph, name: str) -> Uses:
                 ]
             elif node.op == "Gather" and node.inputs[1] is tensor:
                 _note_table(uses, node)
+            elif node.op in ("Div", "Mod", "STFT") and tensor in node.inputs[1:]:
+                uses.divides = True
             elif node.op in COMPARISONS:
                 uses.compared += [each.scalar for each in node.inputs if each.scalar is not None]
             elif node.op in KEEP_VALUES and (node.inputs[0] is tensor or node.op == "Concat"):

@@ -21,14 +21,12 @@ from dbb_onnx.checks.settings import Settings
 from dbb_onnx.errors import Refusal
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import REALS, Fact, Graph, Node, Rewrite, concrete
-from dbb_onnx.graph.constants import has_effects
 from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.report.record import Mismatch, Verification
 
 log = logging.getLogger("dbb_onnx")
 SESSION_ELEMENTS = 1 << 23  # regions share a session until they hold this many numbers
 SESSION_REGIONS = 64  # or are this many, since one that does not run has to be searched for
-LARGEST_TIDIED = 1 << 20  # elements; a larger region that changes no arithmetic is left to the whole-model check
 SIDE = 9  # about how long a symbolic axis is made
 # Random inputs could overflow in half precision, where the model's real ones do not.
 WIDENED = REALS - {TensorProto.FLOAT}
@@ -40,6 +38,9 @@ class _Region:
     def __init__(self, graph: Graph, rewrite: Rewrite) -> None:
         self.place, self.name, self.channel_axis = graph.place, rewrite.tensor.name, rewrite.channel_axis
         self.author, self.tidies = rewrite.author, rewrite.tidies
+        self.unsettled = [pair for node in rewrite.replaced if self.tidies for pair in _unsettled_sizes(graph, node)]
+        # Its inputs may be such as the model never gives it, so a failure proves nothing.
+        self.is_doubtful = bool(self.unsettled)
         nodes = rewrite.replaced if rewrite.tidies else _with_their_positions(rewrite.replaced)
         self.old = Excerpt.of(nodes, rewrite.results)
         self.folded = {old.name: new.fact for old, new in rewrite.results.items() if not new.name}
@@ -72,6 +73,12 @@ class _Region:
         nodes = ((node.op_type, *(each.SerializeToString() for each in node.attribute)) for node in self.both.nodes)
         return (*nodes, *self.both.inputs.values())
 
+    def is_told_by(self, verdict: Verdict) -> bool:
+        """A clean-up may well be of an empty tensor."""
+        if verdict.problem:
+            return verdict.is_evidence and not self.is_doubtful
+        return verdict.is_evidence or self.tidies
+
     def feeds(self, is_small: bool) -> dict[str, Array]:
         symbols, random = self._small_sizes() if is_small else {}, np.random.default_rng(0)
 
@@ -91,9 +98,14 @@ class _Region:
                 return random.integers(0, self.rows[name], shape).astype(fact.numpy_type)
             if fact.dtype in REALS:
                 return random.standard_normal(shape, np.float32)
-            if self.tidies and fact.dtype == self.result.dtype != 0:  # it is moved about, so any values will do
-                return random.integers(1, 100, shape).astype(fact.numpy_type)
-            raise Refusal(f"its input '{name}' must have a meaning")
+            if fact.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
+                raise Refusal(f"its input '{name}' cannot be made up")
+            if fact.dtype == TensorProto.BOOL:
+                return np.asarray(random.random(shape) < 0.5)
+            if self.tidies and fact.dtype == self.result.dtype and is_small:  # it is moved about: any values will do
+                return np.asarray(random.integers(1, 100, shape), fact.numpy_type)
+            self.is_doubtful = True
+            return np.asarray(random.integers(0, 2, shape) if is_small else np.zeros(shape), fact.numpy_type)
 
         if max(volume(map(resolve, fact.shape or ())) for fact in self.facts) > limits.VERIFIED_ELEMENTS:
             raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
@@ -105,8 +117,9 @@ class _Region:
         wanted = [dim if isinstance(dim, int) else SIDE + axis if axis else 2 for axis, dim in enumerate(dims)]
         pairs = (pair for fact in reversed(self.facts) for pair in zip(fact.shape or (), wanted, strict=False))
         wishes = [(dim, size) for dim, size in dict.fromkeys(pairs) if isinstance(dim, Size)]
+        fixed = [pair for pair in (*self.demands, *self.unsettled) if isinstance(pair[1], int)]
         wishes.sort(key=lambda wish: len(concrete.free_symbols(wish[0])))
-        return concrete.fitted([*(pair for pair in self.demands if isinstance(pair[1], int)), *wishes])
+        return concrete.fitted([*fixed, *wishes, *self.unsettled])
 
 
 def _with_their_positions(nodes: Sequence[Node]) -> list[Node]:
@@ -120,14 +133,15 @@ def _with_their_positions(nodes: Sequence[Node]) -> list[Node]:
     return list(found)
 
 
-def _runs_alone(graph: Graph, node: Node) -> bool:
-    """Not if it draws numbers, nor if sizes round it have just turned out equal and still go by two symbols."""
-    if node.op == "Constant" or has_effects(node):
-        return False
+def _unsettled_sizes(graph: Graph, node: Node) -> list[concrete.Demand]:
+    """Sizes round a node that have turned out equal, and still go by two symbols."""
     if all(tensor.fact.sizes is None for tensor in (*node.inputs, *node.outputs)):
-        return True
+        return []
     now, known = graph.context.inference.outputs(node)[0], node.outputs[0].fact
-    return now.shape == known.shape and (known.sizes is None or np.array_equal(now.sizes, known.sizes))  # type: ignore[arg-type]
+    pairs = [*zip(now.shape or (), known.shape or (), strict=False)]
+    if now.sizes is not None and known.sizes is not None:
+        pairs += zip(now.sizes.flat, known.sizes.flat, strict=False)
+    return [(a, b) for a, b in pairs if a != b]
 
 
 class RegionCheck:
@@ -145,11 +159,11 @@ class RegionCheck:
     def add(self, graph: Graph, rewrites: Sequence[Rewrite]) -> None:
         self._opsets = graph.context.model.opset_import
         for rewrite in (rewrite for rewrite in rewrites if rewrite.results and rewrite.tensor.producer):
-            if rewrite.tidies and not all(_runs_alone(graph, node) for node in rewrite.replaced):
-                continue
+            if rewrite.tidies and rewrite.tensor.producer and rewrite.tensor.producer.op == "Constant":
+                continue  # the same bytes, stored in another way
             region = _Region(graph, rewrite)
             if region.tidies:
-                if region.elements > LARGEST_TIDIED or (signature := region.signature) in self._seen:
+                if (signature := region.signature) in self._seen:
                     continue
                 self._seen.add(signature)
             self._batch.append(region)
@@ -178,17 +192,14 @@ class RegionCheck:
 
     def _record(self, region: _Region, verdicts: dict[str, Verdict]) -> None:
         """One provider that runs a region is enough to check it, and one on which it fails to leave it."""
-        evidence = {provider: verdict for provider, verdict in verdicts.items() if verdict.is_evidence}
+        evidence = {provider: verdict for provider, verdict in verdicts.items() if region.is_told_by(verdict)}
         if failed := next((provider for provider, verdict in evidence.items() if verdict.problem), None):
             fault = Mismatch(region.name, failed, verdicts[failed].error, verdicts[failed].detail, region.author)
             self.verification.faults.append(fault)
             self._wrong.append((region.place, region.name))
-        if region.tidies:
-            return
-        if evidence:
-            self._checked += 1
-        else:
+        if not evidence:
             self._unchecked[region.name] = next(iter(verdicts.values())).problem or "it gives no finite value"
+        self._checked += bool(evidence) and not region.tidies
 
     def _verdicts(self, batch: list[_Region], provider: str, is_small: bool = True) -> dict[_Region, Verdict]:
         verdicts, feeds = {}, {}
@@ -218,7 +229,7 @@ class RegionCheck:
         try:
             self._run([(region.old, feeds[region])], provider)
         except (runtime.RunError, Refusal):
-            if is_small and not region.tidies:  # some regions run only at the size that they were exported at
+            if is_small:  # some regions run only at the size that they were exported at
                 return self._verdicts(regions, provider, is_small=False)
             return {region: Verdict(problem=problem, is_evidence=False)}
         return {region: Verdict(inf, f"no longer runs: {problem}")}

@@ -58,6 +58,7 @@ class Settings(NamedTuple):
     atol: float | None
     strict: bool  # a gap is a failure
     seconds: float  # that the runs of one comparison may take
+    asked_for: frozenset[int] = frozenset()  # types that the user had the model converted to
 
     @staticmethod
     def checked(
@@ -79,5 +80,6 @@ class Settings(NamedTuple):
         return Settings(list(dict.fromkeys(chosen)), libraries, rtol, atol, strict, seconds)
 
     def tolerance(self, types: Collection[int]) -> Tolerance:
-        default = max((_RTOL[dtype] for dtype in types if dtype in _RTOL), default=_RTOL[TensorProto.FLOAT])
+        known = {*types, *self.asked_for} & _RTOL.keys()
+        default = max((_RTOL[dtype] for dtype in known), default=_RTOL[TensorProto.FLOAT])
         return Tolerance(default if self.rtol is None else self.rtol, self.atol or 0.0)

@@ -47,7 +47,7 @@ class Stopwatch(Harness):
 
 def generated(graph: Graph, given: Feed) -> Iterable[Feed]:
     """Inputs at the likeliest sizes first."""
-    feeds = Feeds(graph, given)
+    feeds = Feeds(graph, [given])
     return (feeds.make(Trial(sizes)) for sizes in feeds.sizes.search())
 
 

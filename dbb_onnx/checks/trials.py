@@ -15,8 +15,10 @@ from dbb_onnx.checks.harness import Runner, Values
 from dbb_onnx.checks.input_sizes import Sizes, once
 from dbb_onnx.errors import Refusal
 from dbb_onnx.report.record import Counts
+from dbb_onnx.report.wording import some
 
 MOST_RETRIES = 24  # sizes tried for each variation
+MOST_COUNTERS = 8
 MOST_DRAWS, SPARE_WORK = 48, 300_000_000  # multiply-adds
 BLOW_UP = 1e12  # times its usual outputs
 RESERVE = 3  # runs of the usual length that each trial must leave time for: the other model's, and a second look
@@ -26,7 +28,6 @@ class Sample(NamedTuple):
     trial: Trial
     feed: Feed
     expected: Values
-    is_blown_up: bool = False
 
 
 class Trials:
@@ -39,14 +40,19 @@ class Trials:
         is_telling = peak < inf and all(array.size for array in arrays_in([*usual.expected.values()]))
         self._values_matter = values_matter or not is_telling
         self._base = usual.trial  # that the others vary
+        for given in range(1, len(feeds.given)):
+            self._add_given(usual.trial._replace(given=given))
         if feeds.facts:
             if peak > BLOW_UP and self._try([usual.trial._replace(values=Range.QUIET)]):
                 self._usual_peak = min(peak, _peak(self.samples[-1].expected))
                 if BLOW_UP * max(self._usual_peak, 1) < peak < inf:  # it was made for smaller numbers
-                    self.samples[0], self._base = usual._replace(is_blown_up=True), self.samples[-1].trial
+                    self._base = self.samples[-1].trial
             self._vary()
             if self._values_matter:
                 self._repeat(counts)
+            open_sized = (name for name, fact in feeds.facts.items() if 0 not in fact.dims)
+            if empty := [name for name in open_sized if not any(sample.feed[name].size for sample in self.samples)]:
+                self.harness.miss(f"{some(empty)}, as the original ran only with no elements there")
 
     def _usual(self) -> Sample:
         """Past the time limit, smaller inputs are tried."""
@@ -70,10 +76,18 @@ class Trials:
             problem = problem or outcome
         raise Refusal(f"the original does not run: {problem}; --input-shape, --inputs or --custom-ops may help")
 
+    def _add_given(self, trial: Trial) -> None:
+        feed = self.feeds.make(trial)
+        (outcome,) = self.original([feed], self.harness.seconds_left / 2)
+        if isinstance(outcome, dict):
+            self.samples.append(Sample(trial, feed, outcome))
+        else:
+            self.harness.miss(f"sample {trial.given + 1}, on which the original does not run: {outcome}")
+
     def _vary(self) -> None:
         """Lengths and batch vary apart, so that a model that insists on one is still tried on the other."""
         usual, sizes = self._base, self.feeds.sizes
-        others = [each for each in once(sizes.others(usual.sizes)) if each != usual.sizes][:MOST_RETRIES]
+        others = [*islice((each for each in sizes.others(usual.sizes) if each != usual.sizes), MOST_RETRIES)]
         is_quiet = usual.values is Range.QUIET
         resized = self._add(usual if is_quiet else usual._replace(values=Range.PIXELS), others, "other sizes")
         smallest = min(usual.sizes, resized, key=lambda each: sum(each.values()))
@@ -84,6 +98,8 @@ class Trials:
                 Trial(each, usual.values, setting)
                 for each in islice(once([usual.sizes, *sizes.search()]), MOST_RETRIES)
             )
+        for name in self.feeds.counters[:MOST_COUNTERS] if self._values_matter else ():
+            self._try([usual._replace(sizes=smallest, large=name)])
 
     def _repeat(self, counts: Counts) -> None:
         """A small model has few outputs, and which of its units are awake changes from draw to draw."""
@@ -108,7 +124,7 @@ class Trials:
     def _has_time(self) -> bool:
         if self.harness.seconds_left > (len(self.samples) + 1 + RESERVE) * self.seconds:
             return True
-        self.harness.note("the time limit left no room for other ranges and sizes")
+        self.harness.miss("other ranges and sizes, for which the time limit left no room")
         return False
 
     def _try(self, trials: Iterable[Trial]) -> bool:
@@ -124,6 +140,8 @@ class Trials:
             if isinstance(outcome, dict) and _peak(outcome) <= BLOW_UP * max(self._usual_peak, 1):
                 self.samples.append(Sample(trial, feed, outcome))
                 return True
+            if isinstance(outcome, runtime.TimeLimit) and not trial.large:
+                self.harness.miss("a sample on which the original passed the time limit")
             if isinstance(outcome, dict | runtime.TimeLimit):
                 break
         return False

@@ -1,4 +1,4 @@
-"""Compare two whole models on the same inputs."""
+"""Compare two whole models on the same inputs. `docs/verification.md` states the rule."""
 
 from collections.abc import Iterator, Sequence
 from math import inf
@@ -11,7 +11,8 @@ from dbb_onnx import limits, runtime
 from dbb_onnx.algebra import Array
 from dbb_onnx.checks import cuts, portable
 from dbb_onnx.checks.compare import Verdict, arrays_in, compare, worst
-from dbb_onnx.checks.cuts import ARRIVING, Cut
+from dbb_onnx.checks.control import STEPS, Control
+from dbb_onnx.checks.cuts import ARRIVING
 from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import Feed, required_inputs
 from dbb_onnx.checks.harness import Harness, Outcome, Runner, Subject, Values
@@ -22,6 +23,8 @@ from dbb_onnx.files import protos
 from dbb_onnx.graph.functions import expanded_size
 from dbb_onnx.report.record import Comparison, Mismatch
 
+SLACK = 4  # times as far as the control moves, that the other model may
+TELLING = 0.1  # of an output's range; a wider tolerance says nothing
 STAGE_SHARE = 1 / 4  # of the float32 tolerance: many stages must not each use all of it
 Verdicts = dict[str, Verdict]
 
@@ -30,7 +33,7 @@ def compare_models(
     first: Subject, second: Subject, settings: Settings, feeds: Feeds, handed: Sequence[str] | None = None
 ) -> list[Comparison]:
     """With `handed`, the second model is a part of the first, which computes these inputs for it."""
-    comparisons = [Comparison(provider) for provider in settings.providers]
+    comparisons = [Comparison(provider, notes=[*feeds.notes]) for provider in settings.providers]
     for comparison in comparisons:
         if handed is None:
             comparison.mismatches += _interface_mismatches(first.model, second.model, comparison.provider)
@@ -69,19 +72,19 @@ class _Comparer:
 
     def __init__(self, first: Subject, second: Subject, settings: Settings, comparison: Comparison) -> None:
         self.first, self.second, self.settings, self.comparison = first, second, settings, comparison
-        self._amplifies = False  # as some sample has shown, so the others start with the cuts that it needed
-        types = first.counts.types | second.counts.types
-        widened = types & portable.UNSUPPORTED_TYPES.keys()
+        widened = (first.counts.types | second.counts.types) & portable.UNSUPPORTED_TYPES.keys()
         if not {"Conv", "ConvTranspose", "AveragePool"} & first.counts.operators:
             widened -= {TensorProto.DOUBLE}
-        self.tolerance = settings.tolerance(types | ({TensorProto.FLOAT} if widened else set()))
-        comparison.notes += [f"{portable.UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(widened)]
         shared = _written_names(first.model) & _written_names(second.model) if first.counts.random else set()
         self.harness = Harness(comparison.provider, settings.custom_ops, widened, shared, settings.seconds)
-        self.harness.notes = comparison.notes
+        self.harness.notes, self.harness.gaps = comparison.notes, comparison.gaps
+        comparison.notes += [f"{portable.UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(widened)]
+        # The model under test has no say in these.
+        as_run = {TensorProto.FLOAT} if widened else set()
+        self.tolerances = {name: settings.tolerance(own | as_run) for name, own in first.counts.output_types.items()}
+        self._ways = [cuts.before_abrupt_nodes, *([cuts.after_changed_nodes] if settings.rtol is None else ())]
 
     def compare(self, feeds: Feeds, handed: Sequence[str]) -> None:
-        self.comparison.notes += feeds.notes
         feeds.aim_at_differences(self.second.model, self.second.storage, self.first.storage)
         values_matter = not _has_same_arithmetic(self.first, self.second)
         with Runner(self.harness, self.first.model, self.first.storage) as original:
@@ -93,18 +96,18 @@ class _Comparer:
             sample.feed.update({name: sample.expected.pop(name) for name in handed})
         found = self._run(self.second, [sample.feed for sample in samples])
         self.comparison.mismatches += original.moved_to_cpu()
-        if isinstance(found[0], runtime.TimeLimit):
-            raise Refusal(f"{found[0]}; smaller --inputs or more --verify-seconds may help")
-        pairs = [pair for pair in zip(samples, found, strict=True) if not isinstance(pair[1], runtime.TimeLimit)]
+        if late := [each for each in found if isinstance(each, runtime.TimeLimit)]:
+            if len(late) == len(found):
+                raise Refusal(f"{late[0]}; smaller --inputs or more --verify-seconds may help")
+            self.harness.miss(f"{len(late)} of {len(found)} samples, on which the second model passed the time limit")
+        pairs = [pair for pair in zip(samples, found, strict=True) if pair[1] not in late]
         verdicts = [self._judge(sample.expected, outcome) for sample, outcome in pairs]
-        doubted = [at for at, each in enumerate(verdicts) if _differs(each) and isinstance(pairs[at][1], dict)]
-        for at in reversed(doubted):  # later samples are mostly smaller
-            if self._amplifies and pairs[at][0].is_blown_up:  # it was bound to differ, and quieter noise stands in
-                del verdicts[at]
-            elif second_look := self._second_look(pairs[at][0]):
-                verdicts[at] = second_look
-            else:
-                break
+        if doubted := [at for at, each in enumerate(verdicts) if _differs(each) and isinstance(pairs[at][1], dict)]:
+            with Control(self.harness, self.first, self.second, self._coarser_type()) as control:
+                for at in reversed(doubted):  # later samples are mostly smaller
+                    verdicts[at] = self._excused(pairs[at][0], verdicts[at], control)
+                    if _differs(verdicts[at]):
+                        break
         for name in samples[0].expected:
             verdict = worst([each[name] for each in verdicts])
             has_agreed = verdict.is_evidence and not verdict.problem
@@ -115,18 +118,21 @@ class _Comparer:
     def _run(self, subject: Subject, feeds: Sequence[Feed], model: ModelProto | None = None) -> list[Outcome]:
         with Runner(self.harness, model or subject.model, subject.storage, subject.tf32) as runner:
             try:
-                return runner(feeds, max(self.harness.seconds_left, self.settings.seconds / 8))
+                return runner(feeds, self.harness.allowance)
             except runtime.RunError as error:
                 return [error] * len(feeds)
 
-    def _judge(self, expected: Values, found: Outcome) -> Verdicts:
+    def _judge(self, expected: Values, found: Outcome, tolerance: Tolerance | None = None) -> Verdicts:
         if isinstance(found, runtime.RunError):
             return dict.fromkeys(expected, Verdict(inf, f"cannot be computed: {found}"))
-        return {name: compare(value, found[name], self.tolerance) for name, value in expected.items()}
+        return {
+            name: compare(value, found[name], tolerance or self.tolerances[name]) for name, value in expected.items()
+        }
 
     def _record(self, name: str, verdict: Verdict) -> None:
         comparison = self.comparison
         comparison.error = max(comparison.error, verdict.error)
+        comparison.tolerance = max(comparison.tolerance, self.tolerances[name].rtol)
         if not verdict.is_evidence:
             why = verdict.problem or "it has no finite value on these inputs"
             comparison.not_compared[name] = f"{why}; give real ones with --inputs"
@@ -134,6 +140,69 @@ class _Comparer:
             comparison.mismatches.append(Mismatch(name, comparison.provider, verdict.error, verdict.detail))
         else:
             comparison.compared.append(name)
+
+    def _coarser_type(self) -> int | None:
+        """In which the second model computes some output, and the first does not. TF32 rounds as float16 does."""
+        ours, theirs = self.first.counts.output_types, self.second.counts.output_types
+        new = {dtype for name in theirs for dtype in theirs[name] - ours[name]}
+        return max(new | ({TensorProto.FLOAT16} if self.second.tf32 else set()), key=STEPS.__getitem__, default=None)
+
+    def _excused(self, sample: Sample, verdicts: Verdicts, control: Control) -> Verdicts:
+        """The same verdicts, unless the control moves about as far in every output that differs."""
+        doubts = {name: verdict for name, verdict in verdicts.items() if verdict.problem}
+        moves = dict.fromkeys(doubts, Verdict())
+        for outcome in control.draws(sample.feed):
+            draw = self._judge({name: sample.expected[name] for name in doubts}, outcome, Tolerance(0, 0))
+            moves = {name: worst([moves[name], draw[name]]) for name in doubts}
+            if all(doubt.is_within(SLACK, moves[name]) for name, doubt in doubts.items()):
+                break
+        else:
+            return verdicts
+        allowed = SLACK * max(move.error for move in moves.values())
+        if allowed <= TELLING and self.settings.rtol is None:
+            self.comparison.tolerance = max(self.comparison.tolerance, allowed)
+            self.harness.note(f"that is {SLACK} times as far as rounding moves the original")
+        elif not any(self._agrees_in_stages(sample, way) for way in [*self._ways]):
+            return verdicts
+        return verdicts | {
+            name: Verdict(doubt.error if doubt.error < inf else doubt.mean) for name, doubt in doubts.items()
+        }
+
+    def _agrees_in_stages(self, sample: Sample, way: cuts.Way) -> bool:
+        """Whether the models agree from cut to cut, where both go on from the first one's values."""
+        first, second = self.first, self.second
+        tolerance = max(self.tolerances.values())
+        if (coarser := self._coarser_type()) is not None:
+            tolerance = max(tolerance, self.settings.tolerance([coarser]))
+        elif way is cuts.after_changed_nodes and tolerance == self.settings.tolerance([TensorProto.FLOAT]):
+            tolerance = tolerance._replace(rtol=tolerance.rtol * STAGE_SHARE)
+        if not (found := way(first.model, second.model)):
+            return False
+        (values,) = self._run(first, [sample.feed], cuts.exposing(first.model, [cut.first for cut in found]))
+        if not isinstance(values, dict):
+            return False
+        shared = cuts.fitting({cut: values[cut.first] for cut in found}, second.model, second.storage)
+
+        def arrivals(subject: Subject, given: Feed) -> Outcome:
+            types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in given.items()}
+            return self._run(subject, [sample.feed | given], cuts.cut_open(subject.model, types))[0]
+
+        # The first has gone on from these very values, unless onnxruntime kept them wider than the float16 it gave.
+        ours: Outcome = values | {cut.first + ARRIVING: array for cut, array in shared.items()}
+        if TensorProto.FLOAT16 in first.counts.types:
+            ours = arrivals(first, {cut.first: array for cut, array in shared.items()})
+        theirs = arrivals(second, {cut.second: array for cut, array in shared.items()})
+        if isinstance(ours, runtime.RunError) or isinstance(theirs, runtime.RunError):
+            return False
+        pairs = [(a + ARRIVING, b + ARRIVING) for a, b in shared] + [(name, name) for name in sample.expected]
+        if any(compare(ours[a], theirs[b], tolerance).problem for a, b in pairs):
+            return False
+        self._ways.sort(key=lambda each: each is not way)  # the next sample is likely to need the same
+        self.harness.note(
+            "rounding moves the original about as far, so that says nothing, and the models were compared in stages, "
+            f"cut {cuts.WORDS[way]}, to {tolerance.rtol:.1e}"
+        )
+        return True
 
     def _is_stuck(self, name: str, samples: list[Sample]) -> bool:
         """Whether an output that depends on the data was the same whatever the data."""
@@ -163,51 +232,7 @@ class _Comparer:
         if len({value for a, _ in pairs for value in (a.min(initial=0), a.max(initial=0), a.sum())} - {0}) < 2:
             return stuck
         self.harness.note(f"'{name}' is constant on the generated inputs, so '{cut.first}' was compared too")
-        return worst([compare(a, b, self.tolerance) for a, b in pairs])
-
-    def _second_look(self, sample: Sample) -> Verdicts | None:
-        for at_every_change in (self._amplifies, not self._amplifies):
-            if verdicts := self._in_stages(sample, at_every_change):
-                cause = "the model amplifies its own rounding" if at_every_change else "rounding tipped a near tie"
-                self.harness.note(f"{cause}, so the models were compared in stages")
-                self._amplifies |= at_every_change
-                return verdicts
-        return None
-
-    def _in_stages(self, sample: Sample, at_every_change: bool) -> Verdicts | None:
-        """The verdicts on the outputs, if the models agree from cut to cut."""
-        first, second, tolerance = self.first, self.second, self.tolerance
-        if at_every_change and self.settings.rtol is not None:  # the user has said how far outputs may differ
-            return None
-        if at_every_change and tolerance == self.settings.tolerance([TensorProto.FLOAT]):
-            tolerance = tolerance._replace(rtol=tolerance.rtol * STAGE_SHARE)
-        find = cuts.after_changed_nodes if at_every_change else cuts.before_abrupt_nodes
-        if not (found := find(first.model, second.model)):
-            return None
-        (values,) = self._run(first, [sample.feed], cuts.exposing(first.model, [cut.first for cut in found]))
-        if not isinstance(values, dict):
-            return None
-        shared = cuts.fitting({cut: values[cut.first] for cut in found}, second.model, second.storage)
-
-        def arrivals(subject: Subject, given: Feed) -> Outcome:
-            types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in given.items()}
-            return self._run(subject, [sample.feed | given], cuts.cut_open(subject.model, types))[0]
-
-        # The first has gone on from these very values, unless onnxruntime kept them wider than the float16 it gave.
-        ours: Outcome = values | {cut.first + ARRIVING: array for cut, array in shared.items()}
-        if TensorProto.FLOAT16 in first.counts.types:
-            ours = arrivals(first, {cut.first: array for cut, array in shared.items()})
-        theirs = arrivals(second, {cut.second: array for cut, array in shared.items()})
-        return self._judge_stages(ours, theirs, [*shared], tolerance)
-
-    def _judge_stages(self, ours: Outcome, theirs: Outcome, found: list[Cut], tolerance: Tolerance) -> Verdicts | None:
-        if isinstance(ours, runtime.RunError) or isinstance(theirs, runtime.RunError):
-            return None
-        stages = worst([compare(ours[a + ARRIVING], theirs[b + ARRIVING], tolerance) for a, b in found])
-        verdicts = self._judge({value.name: ours[value.name] for value in self.second.model.graph.output}, theirs)
-        if stages.problem or _differs(verdicts):
-            return None
-        return {name: verdict._replace(error=max(stages.error, verdict.error)) for name, verdict in verdicts.items()}
+        return worst([compare(a, b, self.tolerances[name]) for a, b in pairs])
 
 
 def _has_same_arithmetic(first: Subject, second: Subject) -> bool:

@@ -37,6 +37,7 @@ class Reference(NamedTuple):
     model: ModelProto
     handed: Sequence[str] | None = None  # if the result is a part of it: its outputs that are the result's inputs
     note: str = ""  # what the user should know if it is used
+    gap: str = ""  # what then goes unchecked
 
 
 class Prepared:
@@ -83,7 +84,7 @@ class Prepared:
             if protos.opset(self._part) == self._old_opset:
                 yield Reference(self._part, note="the original was run only from cut to cut")
         if protos.opset(self.model) != self._old_opset:
-            yield Reference(self.model, note="the original does not run, so the change of opset was not verified")
+            yield Reference(self.model, gap="the change of opset, as the original does not run")
 
     def sentences(self, result: ModelProto) -> list[str]:
         sentences = []

@@ -1,20 +1,19 @@
 """Count what a graph holds."""
 
 from collections import Counter
+from collections.abc import Set
 
 from dbb_onnx.algebra import guess, volume
 from dbb_onnx.algebra.size import newest_unknown
 from dbb_onnx.explain.captions import kernel_size
-from dbb_onnx.graph import FILTER_OPS, REALS, Graph, Node
+from dbb_onnx.graph import FILTER_OPS, REALS, Graph, Node, Tensor
 from dbb_onnx.graph.constants import is_random
 from dbb_onnx.report.record import Counts
 
 
 def count(graph: Graph) -> Counts:
     """A graph and its subgraphs."""
-    graphs = [graph]
-    for each in graphs:
-        graphs += [body for node in each.nodes for body in each.bodies(node)]
+    graphs = graph.with_subgraphs()
     nodes = [node for each in graphs for node in each.nodes]
     tensors = [tensor for each in graphs for tensor in each.tensors.values()]
     stored = [t for t in tensors if t.stored is not None or (t.producer and t.producer.op == "Constant")]
@@ -33,9 +32,24 @@ def count(graph: Graph) -> Counts:
         kernels=set(map(kernel_size, convs)),
         random={node.kind for node in nodes if is_random(node)},
         types={fact.dtype for fact in facts},
+        output_types=_output_types(graph, REALS & {fact.dtype for fact in facts}),
         fixed_outputs={value.name for value in graph.proto.output if not graph.tensors[value.name].is_data},
         largest_tensor=max(map(volume, shapes), default=0),
     )
+
+
+def _output_types(graph: Graph, reals: Set[int]) -> dict[str, set[int]]:
+    """The real types of the data on the way to each output."""
+    found: dict[Tensor, set[int]] = {}
+
+    def of(tensor: Tensor) -> set[int]:
+        return found.get(tensor, set()) | (REALS & {tensor.fact.dtype} if tensor.is_data else set())
+
+    for node in graph.nodes if len(reals) > 1 else ():
+        inner = (types for body in graph.bodies(node) for types in _output_types(body, reals).values())
+        types = set[int]().union(*map(of, node.inputs), *inner)
+        found |= {tensor: types for tensor in node.outputs if tensor.is_data}
+    return {value.name: of(graph.tensors[value.name]) if found else set(reals) for value in graph.proto.output}
 
 
 def multiply_adds(node: Node) -> int:

@@ -336,6 +336,13 @@ class Graph:
             self.infer(node)
         return node.bodies
 
+    def with_subgraphs(self) -> list["Graph"]:
+        """At any depth, outer ones first."""
+        graphs = [self]
+        for graph in graphs:
+            graphs += [body for node in graph.nodes for body in graph.bodies(node)]
+        return graphs
+
     def rewrite_bodies(self, rewrite: Callable[["Graph"], bool]) -> bool:
         """Call `rewrite` on a view of each subgraph, and keep those that it says it changed."""
         any_changed = False

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from dbb_onnx.checks.feeds import Feeds, Range
-from dbb_onnx.checks.given import Feed, Inputs, fixed_in_second, named, read_inputs
+from dbb_onnx.checks.given import Inputs, fixed_in_second, named, read_inputs
 from dbb_onnx.checks.harness import Subject
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import SECONDS, Settings
@@ -46,12 +46,13 @@ class Job:
         with self.storage.unchanged():
             self.prepared = Prepared(self.original, self.storage, options.conversions)
         self.source = self.prepared.model
-        self.feed: Feed = read_inputs(inputs, self.source)
+        self.given = read_inputs(inputs, self.source)
         self.feeds: Feeds | None = None
         self._too_wide: set[Range] = set()
+        self._is_in_float16 = False
         self.shapes = {
             **named(options.input_shapes, self.source),
-            **{name: array.shape for name, array in self.feed.items()},
+            **{name: array.shape for name, array in self.given[0].items()},
         }
 
     def check_weights(self, are_needed: bool) -> None:
@@ -67,7 +68,7 @@ class Job:
     def rewrite(self, recorder: Recorder | None = None, check: RegionCheck | None = None) -> Graph:
         def read() -> Graph:
             graph = self.view(self.source)
-            self.feeds = Feeds(graph, self.feed) if check else None
+            self.feeds = Feeds(graph, self.given) if check else None
             return graph
 
         options = self.options
@@ -116,12 +117,13 @@ class Job:
 
         settings = settings or Settings(["cpu"], (), None, None, False, SECONDS)
         model, sentences, self._too_wide = to_float16(self.view(result.model), self._source_feeds(), settings)
+        self._is_in_float16 = True
         result.report.conversions += sentences
         result.report.after = count(self.view(model))
         return Result(model, result.report)
 
     def _source_feeds(self) -> Feeds:
-        return self.feeds or Feeds(self.view(self.source), self.feed)
+        return self.feeds or Feeds(self.view(self.source), self.given)
 
     def _verify(self, result: Result, settings: Settings | None) -> None:
         if settings and (verification := result.report.verification):
@@ -132,18 +134,21 @@ class Job:
     def compare(self, result: Result, settings: Settings, tf32: bool = False) -> list[Comparison]:
         """With the first reference that runs."""
         log.info("Verifying the whole model")
+        if self._is_in_float16:
+            settings = settings._replace(asked_for=frozenset([TensorProto.FLOAT16]))
         second = Subject(result.model, self.storage, result.report.after, tf32)
-        for model, handed, note in self.prepared.references(list(self.shapes)):
+        for model, handed, note, gap in self.prepared.references(list(self.shapes)):
             if model is self.original is self.source:
                 counts, feeds = result.report.before, self._source_feeds()
             else:
                 graph = Graph(model.graph, self._context_of(model))
-                counts, feeds = count(graph), Feeds(graph, self.feed)
+                counts, feeds = count(graph), Feeds(graph, self.given)
             feeds.left_out = self._too_wide
             comparisons = compare_models(Subject(model, self.storage, counts), second, settings, feeds, handed)
             if any(each.compared or each.mismatches for each in comparisons):
-                for each in comparisons if note else ():
-                    each.notes.append(note)
+                for each in comparisons:
+                    each.notes += filter(None, [note])
+                    each.gaps += filter(None, [gap])
                 return comparisons
         self._check_fixed_sizes(comparisons[0], result.report.before, settings)
         return comparisons
@@ -153,7 +158,7 @@ class Job:
         reason = next(iter(failed.not_compared.values()), "")
         if self.options.conversions.fix_shapes and reason.startswith("the original does not"):
             original = Subject(self.original, self.storage, counts)
-            feeds = Feeds(Graph.of(self.original, self.storage), {})
+            feeds = Feeds(Graph.of(self.original, self.storage))
             if compare_models(original, original, settings, feeds)[0].compared:
                 cause = reason.partition(": ")[2].rpartition("; ")[0].rstrip(".")
                 raise InputError(f"The model does not run at the sizes to fix: {cause}; give --fix-shape others.")

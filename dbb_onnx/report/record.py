@@ -18,6 +18,7 @@ class Counts:
     kernels: set[str] = field(default_factory=set)  # such as "3x3"
     random: set[str] = field(default_factory=set)  # the operators that draw random numbers
     types: set[int] = field(default_factory=set)  # of all tensors, as `onnx.TensorProto` numbers them
+    output_types: dict[str, set[int]] = field(default_factory=dict)  # the real types that each is computed in
     fixed_outputs: set[str] = field(default_factory=set)  # that do not depend on the values of the inputs
     largest_tensor: int = 0  # elements, of those that are fed or computed
 
@@ -98,9 +99,11 @@ class Comparison:
     provider: str
     compared: list[str] = field(default_factory=list)  # outputs
     not_compared: dict[str, str] = field(default_factory=dict)  # outputs, each with the reason
-    error: float = 0.0  # the largest, as a share of an output's range
+    error: float = 0.0  # the largest from end to end, as a share of an output's range
     mismatches: list[Mismatch] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    tolerance: float = 0.0  # the widest that was used, in the unit of `error`
+    gaps: list[str] = field(default_factory=list)  # what else should have been compared, and was not
 
 
 @dataclass
@@ -127,6 +130,7 @@ class Verification:
                 f"'{name}' was not compared on {comparison.provider}: {why}"
                 for name, why in comparison.not_compared.items()
             ]
+            gaps += [f"the comparison on {comparison.provider} left out {gap}" for gap in comparison.gaps]
         return gaps + [
             f"the region of '{name}' was not checked: {why}" for name, why in self.regions_not_checked.items()
         ]

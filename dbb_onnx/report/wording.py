@@ -161,12 +161,15 @@ def _comparison(comparison: Comparison) -> list[Line]:
     provider, lines = comparison.provider.upper(), [Line(f"{mismatch}.", "bad") for mismatch in comparison.mismatches]
     if comparison.compared and not lines:
         what = some(comparison.compared) if comparison.not_compared else "the whole model"
-        error = f"largest error {comparison.error:.1e} of the output's range"
+        what += " in part" if comparison.gaps else ""
+        error = (
+            f"largest error {comparison.error:.1e} of the output's range, at a tolerance of {comparison.tolerance:.1e}"
+        )
         lines.append(Line(f"Verified {what} on {provider}: {'; '.join([error, *comparison.notes])}.", "good"))
     for names, reason in _reasons(comparison.not_compared):
         what = some(names) if comparison.compared or comparison.mismatches else "the whole model"
         lines.append(Line(f"Did not compare {what} on {provider}: {reason}.", "warning"))
-    return lines
+    return lines + [Line(f"The comparison on {provider} left out {gap}.", "warning") for gap in comparison.gaps]
 
 
 def _reasons(by_name: dict[str, str]) -> list[tuple[list[str], str]]:

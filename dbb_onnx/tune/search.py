@@ -58,7 +58,7 @@ class Search:
         self._trial_seconds = 0.0  # the least that it takes to judge another whole model
 
     def try_all(self) -> None:
-        feeds, start = timing.generated(self._best_view(), self.job.feed), perf_counter()
+        feeds, start = timing.generated(self._best_view(), self.job.given[0]), perf_counter()
         try:
             self._best_runner = self.stopwatch.runner(self.default.model, self.job.storage, feeds)
         except (RunError, Refusal) as error:

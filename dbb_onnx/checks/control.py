@@ -1,0 +1,105 @@
+"""The control: the original with its rounding disturbed, which shows how far rounding can move its outputs."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from dbb_onnx import runtime
+from dbb_onnx.checks.cuts import ARRIVING, recipe
+from dbb_onnx.checks.given import Feed
+from dbb_onnx.checks.harness import Harness, Runner, Subject, Values
+from dbb_onnx.files import protos
+from dbb_onnx.graph import Graph
+from dbb_onnx.graph.operators import REARRANGING
+
+# How far one operator's result may be off, as a share of itself. A sum of many terms rounds several times,
+# except in the 16-bit types, whose sums are kept in float32.
+STEPS: dict[int, float] = {
+    TensorProto.BFLOAT16: 2**-8,
+    TensorProto.FLOAT16: 2**-10,
+    TensorProto.FLOAT: 2**-20,
+    TensorProto.DOUBLE: 2**-49,
+}
+PACES = (40009, -40009, 23003, -23003, 57001, -57001)  # each gives other noise, and its negative the opposite
+_WHERE_OPSET = 9
+
+
+class Control(Runner):
+    """`coarsest` is a type that the other model rounds to throughout. Otherwise only what it changes is disturbed."""
+
+    def __init__(self, harness: Harness, first: Subject, second: Subject, coarsest: int | None) -> None:
+        types = _disturbed_tensors(first, second, coarsest is not None)
+        self._steps = {dtype: max(STEPS[dtype], STEPS[coarsest or dtype]) for dtype in set(types.values())}
+        super().__init__(harness, _disturbed(first.model, types), first.storage)
+
+    def draws(self, feed: Feed) -> Iterator[Values]:
+        """Its outputs under different noise, for as long as it runs."""
+        for pace in PACES if self._steps else ():
+            knobs = {
+                _knob(role, dtype): np.array(value, helper.tensor_dtype_to_np_dtype(dtype))
+                for dtype, step in self._steps.items()
+                for role, value in (("step", step), ("pace", pace))
+            }
+            try:
+                (outcome,) = self([feed | knobs], self.harness.allowance)
+            except runtime.RunError:
+                return
+            if isinstance(outcome, runtime.TimeLimit):
+                return
+            if isinstance(outcome, dict):
+                yield outcome
+
+
+def _disturbed_tensors(first: Subject, second: Subject, is_everywhere: bool) -> dict[str, int]:
+    """With their types. A node that is the same in both models rounds in the same way."""
+    theirs = {(*node.output, recipe(node)) for graph in protos.all_graphs(second.model) for node in graph.node}
+    types: dict[str, int] = {}
+    for graph in Graph.of(first.model, first.storage).with_subgraphs():
+        for node in (node for node in graph.nodes if node.op not in REARRANGING):
+            weights_may_differ = first.storage is not second.storage and not all(t.is_data for t in node.operands)
+            if is_everywhere or weights_may_differ or (*node.proto.output, recipe(node.proto)) not in theirs:
+                types |= {t.name: t.fact.dtype for t in node.outputs if t.is_data and t.fact.dtype in STEPS}
+    return types
+
+
+def _disturbed(model: ModelProto, types: dict[str, int]) -> ModelProto:
+    copy, has_where = deepcopy(model), protos.opset(model) >= _WHERE_OPSET
+    for graph in reversed(list(protos.graphs_in(copy.graph))):
+        nodes = []
+        for node in graph.node:
+            names = [name for name in node.output if name in types]
+            node.output[:] = [name + ARRIVING if name in names else name for name in node.output]
+            nodes += [node, *(each for name in names for each in _noise(name, types[name], has_where))]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    for dtype in set(types.values()):
+        copy.graph.input.extend(
+            helper.make_tensor_value_info(_knob(role, dtype), dtype, []) for role in ("step", "pace")
+        )
+    return copy
+
+
+def _noise(name: str, dtype: int, has_where: bool) -> list[NodeProto]:
+    """`t + t * step * sin(pace * fraction of t)`. Whole numbers stay, as they are likely to be exact."""
+    exact = name + ARRIVING
+    steps = [
+        ("Floor", [exact], "whole"),
+        ("Sub", [exact, "whole"], "fraction"),
+        ("Mul", ["fraction", _knob("pace", dtype)], "angle"),
+        ("Sin", ["angle"], "noise"),
+        ("Mul", ["noise", _knob("step", dtype)], "share"),
+        ("Mul", ["share", exact], "shift"),
+        ("Add", [exact, "shift"], "moved"),
+    ]
+    if has_where:  # the fraction of an infinity is NaN
+        steps += [("Less", ["whole", exact], "inexact"), ("Where", ["inexact", "moved", exact], "kept")]
+    names = {result: f"{name} {result}" for _, _, result in steps} | {steps[-1][2]: name}
+    return [
+        helper.make_node(op, [names.get(each, each) for each in reads], [names[result]]) for op, reads, result in steps
+    ]
+
+
+def _knob(role: str, dtype: int) -> str:
+    return f"the control's {role} for type {dtype}"
