@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Unpack
 
@@ -97,15 +98,16 @@ def optimize(
             Path(each) for each in (*listed(inputs), *several(custom_ops)) if isinstance(each, str | os.PathLike)
         ]
         check_output(Path(output), job.storage, other_inputs)
-    with job.storage.unchanged():
-        result = job.rewrite_and_verify(settings, explain)
-        if tuning:
-            from dbb_onnx.tune.tuner import tuned
+    with nullcontext() if output is None else job.storage.parking():
+        with job.storage.unchanged():
+            result = job.rewrite_and_verify(settings, explain)
+            if tuning:
+                from dbb_onnx.tune.tuner import tuned
 
-            result = tuned(job, result, tuning, settings)
-        if load_weights and (output is None or not job.storage.data_files):
-            job.load_weights(result.model)
-    job.write(result, output)
+                result = tuned(job, result, tuning, settings)
+            if load_weights and (output is None or not job.storage.data_files):
+                job.load_weights(result.model)
+        job.write(result, output)
     return result
 
 

@@ -139,7 +139,10 @@ def test_the_summary_names_freeze_weights(text, tmp_path):
 def test_opset_admits_old_files():
     with pytest.raises(InputError, match="--opset"):
         optimize(parse(OLD))
-    result, _ = checked(parse(OLD), opset=13)
+    result, report = optimize(parse(OLD), opset=13)
+    assert report.verification.gaps == [
+        "the comparison on cpu left out the change of opset, as the original does not run"
+    ]
     assert (ops(result), result.opset_import[0].version) == ({"Conv": 1, "Relu": 1}, 13)
     assert [value.name for value in result.graph.input] == ["x"]
 

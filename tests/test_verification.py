@@ -205,7 +205,7 @@ TIES = {
 def test_a_near_tie_is_no_alarm_but_a_fault_before_it_is(name):
     model = parse(TIED.replace("OUTPUT", TIES[name][0]).replace("TAIL", TIES[name][1]))
     report = optimize(model, strict=True, keep=["y"]).report
-    assert "near tie" in report.verification.comparisons[0].notes[0]
+    assert "in stages" in report.verification.comparisons[0].notes[0]
 
     wrong = apply_passes(model, keep=["y"])
     kernel = next(tensor for tensor in wrong.graph.initializer if tensor.name == wrong.graph.node[0].input[1])
@@ -278,8 +278,8 @@ def test_a_half_precision_model_that_amplifies_rounding_is_compared_in_stages():
     }"""
     model = parse(text.replace("GAIN", "0.7"))
     result, report = optimize(model, strict=True)
-    assert "amplifies" in report.verification.comparisons[0].notes[0]
-    assert report.verification.error < 1e-2
+    assert "in stages" in report.verification.comparisons[0].notes[0]
+    assert report.verification.error > 1e-2  # from end to end
     assert verify(model, result, rtol=1e-2).mismatches
     assert verify(model, parse(text.replace("GAIN", "0.701"))).mismatches
 

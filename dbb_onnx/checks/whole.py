@@ -161,7 +161,7 @@ class _Comparer:
         allowed = SLACK * max(move.error for move in moves.values())
         if allowed <= TELLING and self.settings.rtol is None:
             self.comparison.tolerance = max(self.comparison.tolerance, allowed)
-            self.harness.note(f"that is {SLACK} times as far as rounding moves the original")
+            self.harness.note(f"the tolerance is {SLACK} times as far as rounding moves the original")
         elif not any(self._agrees_in_stages(sample, way) for way in [*self._ways]):
             return verdicts
         return verdicts | {
@@ -199,7 +199,7 @@ class _Comparer:
             return False
         self._ways.sort(key=lambda each: each is not way)  # the next sample is likely to need the same
         self.harness.note(
-            "rounding moves the original about as far, so that says nothing, and the models were compared in stages, "
+            "rounding moves the original about as far, so its outputs say nothing, and the models were compared in stages, "
             f"cut {cuts.WORDS[way]}, to {tolerance.rtol:.1e}"
         )
         return True

@@ -12,9 +12,8 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
-from dbb_onnx.files.scratch import temporary_folder
+from dbb_onnx.files.scratch import no_room, temporary_folder
 from dbb_onnx.files.storage import Extent, Storage, byte_size, is_external, point_to
 from dbb_onnx.files.writing import append, is_bulky, is_too_large
 
@@ -72,7 +71,5 @@ class Loader(ExitStack):
                         self._copies[extent] = shared.name, *append(tensor, storage, shared_file)
                     point_to(tensor, *self._copies[extent])
         except OSError as error:
-            raise InputError(
-                f"Cannot copy weights to the temporary folder: {error.strerror}; set TMPDIR to one that has room."
-            ) from error
+            raise no_room(error) from error
         return own

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import gettempdir
 from zlib import crc32
 
+from dbb_onnx.errors import InputError
 from dbb_onnx.files.signals import uninterrupted
 
 
@@ -37,6 +38,11 @@ def temporary_folder() -> Iterator[Path]:
     finally:
         if folder.exists():  # Windows keeps a file for as long as a session maps it
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+def no_room(error: OSError) -> InputError:
+    cause = error.strerror or "the write was cut short"
+    return InputError(f"Cannot copy weights to the temporary folder: {cause}; set TMPDIR to one that has room.")
 
 
 @contextmanager

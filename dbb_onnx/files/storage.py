@@ -1,8 +1,9 @@
 """Where a model's tensors keep their bytes: in the model, or in files beside it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import paths, protos
+from dbb_onnx.files.scratch import no_room, temporary_folder
 from dbb_onnx.files.watching import WatchedFile
 
 CHUNK = 1 << 20
+HELD_BYTES = 1 << 27  # of new weights, before the next are parked on disk
 
 # Types that pack several elements into a byte.
 _BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
@@ -76,6 +79,8 @@ class Storage:
         self.is_complete = True  # false if there are external tensors that cannot be read
         self._source = source
         self._files: dict[str, WatchedFile] = {}  # by location
+        self._parking: Callable[[], Path] | None = None
+        self._held = 0
 
     @property
     def size(self) -> int:
@@ -125,6 +130,32 @@ class Storage:
         """Move an external tensor's bytes into it."""
         tensor.raw_data = self.head(tensor, byte_size(tensor))
         make_inline(tensor)
+
+    @contextmanager
+    def parking(self) -> Iterator[None]:
+        """Until the block ends, large new weights may wait in temporary files. They must be saved by then."""
+        own = dict(self._files)
+        with ExitStack() as stack:
+            self._parking = cache(lambda: stack.enter_context(temporary_folder())) if self.model else None
+            try:
+                yield
+            finally:
+                self._parking, self._files = None, own
+
+    def parked(self, array: NDArray[Any]) -> TensorProto | None:
+        """A new weight as an external tensor, unless it may as well stay in memory."""
+        self._held += array.nbytes
+        if not self._parking or self._held <= HELD_BYTES or array.nbytes < CHUNK or not _has_plain_bytes(array):
+            return None
+        try:
+            path = self._parking() / f"parked-{os.urandom(8).hex()}"
+            array.tofile(path)
+        except OSError as error:
+            raise no_room(error) from error
+        self._files[path.name] = WatchedFile(path)
+        tensor = TensorProto(data_type=helper.np_dtype_to_tensor_dtype(array.dtype), dims=array.shape)
+        point_to(tensor, path.name, 0, array.nbytes)
+        return tensor
 
     def check_unchanged(self) -> None:
         for file in filter(None, (self._source, *self._files.values())):
@@ -190,6 +221,11 @@ class Storage:
         if path != own:
             self.data_files.add(path)
         return WatchedFile(path)
+
+
+def _has_plain_bytes(array: NDArray[Any]) -> bool:
+    name = TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(array.dtype))
+    return name not in (*_BITS, "STRING")
 
 
 def _expect(tensor: TensorProto, found: int, needed: int, unit: str) -> None:

@@ -102,7 +102,7 @@ class Builder:
     def constant(self, role: str, array: Array) -> str:
         """Equal constants are stored once."""
         name = self.graph.context.fresh_name(f"{self.module}/merged_{role}")
-        tensor = self.graph.first_equal(Tensor.holding(name, np.asarray(array)))
+        tensor = self.graph.first_equal(self.graph.new_constant(name, np.asarray(array)))
         self._tensors[tensor.name] = tensor
         return tensor.name
 

@@ -51,12 +51,6 @@ class Tensor(_ByIdentity, gs.Variable):
         self.inputs: list[Node] = []  # type: ignore[assignment]
         self.outputs: list[Node] = []  # type: ignore[assignment]
 
-    @staticmethod
-    def holding(name: str, array: Array) -> "Tensor":
-        tensor = Tensor(name, Fact.of(array))
-        tensor.stored = array
-        return tensor
-
     @property
     def dtype(self) -> np.dtype[Any] | None:  # type: ignore[override]
         return self.fact.numpy_type if self.fact.dtype else None

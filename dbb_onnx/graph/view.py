@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from dbb_onnx.algebra import guess
+from dbb_onnx.algebra import Array, guess
 from dbb_onnx.algebra.size import least
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
@@ -216,6 +216,14 @@ class Graph:
             self._memos[work] = work(self)
         result: T = self._memos[work]
         return result
+
+    def new_constant(self, name: str, array: Array) -> Tensor:
+        """A large one may wait on disk, so that memory does not grow with the model."""
+        storage = self.context.storage
+        stored = storage.parked(array) if not self.outer or storage.data_files else None
+        tensor = Tensor(name, Fact.of(array) if stored is None else self.context.inference.stored(stored))
+        tensor.stored = array if stored is None else stored
+        return tensor
 
     def first_equal(self, constant: Tensor) -> Tensor:
         """Among the stored constants, and those that pending rewrites would store."""

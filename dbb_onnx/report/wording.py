@@ -166,6 +166,8 @@ def _comparison(comparison: Comparison) -> list[Line]:
             f"largest error {comparison.error:.1e} of the output's range, at a tolerance of {comparison.tolerance:.1e}"
         )
         lines.append(Line(f"Verified {what} on {provider}: {'; '.join([error, *comparison.notes])}.", "good"))
+    elif comparison.notes:
+        lines.append(Line(f"On {provider}, {'; '.join(comparison.notes)}.", "warning"))
     for names, reason in _reasons(comparison.not_compared):
         what = some(names) if comparison.compared or comparison.mismatches else "the whole model"
         lines.append(Line(f"Did not compare {what} on {provider}: {reason}.", "warning"))

@@ -3,7 +3,7 @@
 from onnx import numpy_helper
 
 from dbb_onnx.errors import Refusal
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
+from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.graph.reshapes import constant_target
 from dbb_onnx.passes.base import ANY_NODE, Pass
 
@@ -25,7 +25,7 @@ def fold(node: Node, graph: Graph) -> Rewrite | None:
     readers = (reader for tensor in needed for reader in tensor.readers)
     if all(_is_storable(reader) and not any(t.name in graph.inner_names for t in reader.outputs) for reader in readers):
         return None  # only the last node of a constant subgraph is computed
-    return Rewrite({tensor: Tensor.holding("", tensor.value()) for tensor in needed}, [node])
+    return Rewrite({tensor: graph.new_constant("", tensor.value()) for tensor in needed}, [node])
 
 
 def _is_storable(node: Node) -> bool:
