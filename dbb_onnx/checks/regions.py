@@ -6,7 +6,7 @@ A comparison of whole models misses errors behind pooling or ArgMax, and cannot 
 import logging
 from collections.abc import Hashable, Sequence
 from functools import cache
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from dbb_onnx.report.record import Mismatch, Verification
 log = logging.getLogger("dbb_onnx")
 SESSION_ELEMENTS = 1 << 23  # regions share a session until they hold this many numbers
 SESSION_REGIONS = 64  # or are this many, since one that does not run has to be searched for
+POOL = 262_139  # values of noise, which repeat after that; a prime, so that no two channels or rows are equal
 SIDE = 9  # about how long a symbolic axis is made
 # Random inputs could overflow in half precision, where the model's real ones do not.
 WIDENED = REALS - {TensorProto.FLOAT}
@@ -97,7 +98,7 @@ class _Region:
             if name in self.rows:
                 return random.integers(0, self.rows[name], shape).astype(fact.numpy_type)
             if fact.dtype in REALS:
-                return random.standard_normal(shape, np.float32)
+                return _noise(shape, start=int(random.integers(POOL)))
             if fact.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
                 raise Refusal(f"its input '{name}' cannot be made up")
             if fact.dtype == TensorProto.BOOL:
@@ -120,6 +121,16 @@ class _Region:
         fixed = [pair for pair in (*self.demands, *self.unsettled) if isinstance(pair[1], int)]
         wishes.sort(key=lambda wish: len(concrete.free_symbols(wish[0])))
         return concrete.fitted([*fixed, *wishes, *self.unsettled])
+
+
+@cache
+def _pool() -> Array:
+    return np.tile(np.random.default_rng(0).standard_normal(POOL, np.float32), 2)
+
+
+def _noise(shape: Sequence[int], start: int) -> Array:
+    """Copying noise is ten times as quick as drawing it."""
+    return np.resize(_pool()[start : start + min(POOL, prod(shape))], shape)
 
 
 def _with_their_positions(nodes: Sequence[Node]) -> list[Node]:
