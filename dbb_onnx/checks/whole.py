@@ -199,8 +199,8 @@ class _Comparer:
             return False
         self._ways.sort(key=lambda each: each is not way)  # the next sample is likely to need the same
         self.harness.note(
-            "rounding moves the original about as far, so its outputs say nothing, and the models were compared in stages, "
-            f"cut {cuts.WORDS[way]}, to {tolerance.rtol:.1e}"
+            "rounding moves the original about as far, so its outputs say nothing, and "
+            f"the models were compared in stages, cut {cuts.WORDS[way]}, to {tolerance.rtol:.1e}"
         )
         return True
 
