@@ -224,3 +224,9 @@ def test_merged_weights_that_waited_on_disk_are_written_and_returned(tmp_path, m
         assert len(result.graph.node) == 1
         for each in (output, *([] if is_external else [result])):
             np.testing.assert_allclose(run(each, feed)[0], expected, atol=1e-3)
+
+
+def test_a_clean_up_of_a_tensor_of_unknown_rank_is_checked():
+    model = parse("g (float[1,N] x) => (float[] y) { s = Squeeze(x) t = Identity(s) y = Sin(t) }")
+    result, _ = optimize(model, strict=True)
+    assert len(result.graph.node) == 2

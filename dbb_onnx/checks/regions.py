@@ -92,6 +92,10 @@ class _Region:
                 return np.array([resolve(dim) for dim in fact.sizes.flat], fact.numpy_type).reshape(fact.sizes.shape)
             if fact.constant:
                 return fact.value()
+            if fact.shape is None or not fact.dtype:  # a rewrite has to hold whatever they are
+                self.is_doubtful = True
+                dims = fact.shape if fact.shape is not None else (2, 3) if is_small else (2, 3, 4, 5)
+                fact = Fact(fact.dtype or TensorProto.FLOAT, dims)
             shape = [max(0, resolve(dim)) for dim in fact.dims]
             if name in self.fills:
                 return np.full(shape, self.fills[name], fact.numpy_type)
@@ -99,7 +103,7 @@ class _Region:
                 return random.integers(0, self.rows[name], shape).astype(fact.numpy_type)
             if fact.dtype in REALS:
                 return _noise(shape, start=int(random.integers(POOL)))
-            if fact.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
+            if fact.dtype == TensorProto.STRING:
                 raise Refusal(f"its input '{name}' cannot be made up")
             if fact.dtype == TensorProto.BOOL:
                 return np.asarray(random.random(shape) < 0.5)
