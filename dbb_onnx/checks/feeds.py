@@ -65,10 +65,8 @@ class Feeds:
                 )
                 self.notes.append(f"the original does not run at {wrong}, so it was compared at {right}, where it does")
         self.settings = _combinations({name: values for name in self.facts if (values := self._choices(name))})
-        # Where sizes follow from values, a large one could ask for any amount of memory.
-        facts = (tensor.fact for each in graph.with_subgraphs() for tensor in each.tensors.values())
         self.counters = [name for name in self.facts if self._may_count(name)]
-        if self.counters and any(newest_unknown(fact.shape or ()) for fact in facts):
+        if self.counters and _has_sizes_from_values(graph):  # a large value could ask for any amount of memory
             self.counters = []
 
     def _may_count(self, name: str) -> bool:
@@ -150,6 +148,11 @@ class Feeds:
         wanted = [*random.permutation(first[first < rows]), rows - 1, 0, *random.choice(rows, min(rows, count), False)]
         different = np.array(list(dict.fromkeys(wanted)))
         return random.permutation(np.resize(different if len(first) or count > 2 else different[::-1], count))
+
+
+def _has_sizes_from_values(graph: Graph) -> bool:
+    tensors = (tensor for each in graph.with_subgraphs() for tensor in each.tensors.values())
+    return any(newest_unknown(tensor.fact.shape or ()) for tensor in tensors)
 
 
 def _reals(

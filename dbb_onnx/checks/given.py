@@ -1,13 +1,14 @@
 """The inputs and shapes that the user gives."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from dbb_onnx.algebra import Array, guess, is_static
+from dbb_onnx.algebra.size import Shape
 from dbb_onnx.errors import InputError
 from dbb_onnx.files.arrays import read_arrays
 from dbb_onnx.graph import REALS, InputShapes
@@ -77,29 +78,29 @@ def required_inputs(model: ModelProto) -> list[ValueInfoProto]:
     return [value for value in model.graph.input if value.name not in defaults]
 
 
+def _shapes_in_both(first: ModelProto, second: ModelProto) -> Iterator[tuple[str, Shape, Shape]]:
+    """Each input of the first model, with the shape that each model declares for it."""
+    theirs = {value.name: input_fact(value.type).shape or () for value in required_inputs(second)}
+    for value in required_inputs(first):
+        yield value.name, input_fact(value.type).shape or (), theirs.get(value.name, ())
+
+
 def fixed_in_second(first: ModelProto, second: ModelProto) -> InputShapes:
     """The shapes of inputs that the first model leaves open and the second does not."""
-    theirs = {value.name: input_fact(value.type).shape or () for value in required_inputs(second)}
-    shapes = {}
-    for value in required_inputs(first):
-        own, other = input_fact(value.type).shape or (), theirs.get(value.name, ())
-        if (
-            is_static(other)
-            and len(own) == len(other) > 0
-            and all(a == b or not isinstance(a, int) for a, b in zip(own, other, strict=True))
-        ):
-            shapes[value.name] = list(map(guess, other))
-    return shapes
+    return {
+        name: list(map(guess, other))
+        for name, own, other in _shapes_in_both(first, second)
+        if is_static(other)
+        and len(own) == len(other) > 0
+        and all(a == b or not isinstance(a, int) for a, b in zip(own, other, strict=True))
+    }
 
 
 def narrowed_sizes(first: ModelProto, second: ModelProto) -> list[str]:
     """A note for each size that the second model fixes and the first leaves open."""
-    theirs = {value.name: input_fact(value.type).shape or () for value in required_inputs(second)}
     return [
-        f"the second model fixes axis {axis} of '{value.name}' at {fixed}, which the first leaves open"
-        for value in required_inputs(first)
-        for axis, (own, fixed) in enumerate(
-            zip(input_fact(value.type).shape or (), theirs.get(value.name, ()), strict=False)
-        )
-        if isinstance(fixed, int) and not isinstance(own, int)
+        f"the second model fixes axis {axis} of '{name}' at {fixed}, which the first leaves open"
+        for name, own, other in _shapes_in_both(first, second)
+        for axis, (size, fixed) in enumerate(zip(own, other, strict=False))
+        if isinstance(fixed, int) and not isinstance(size, int)
     ]

@@ -46,16 +46,13 @@ def has_same_with_dilation(node: NodeProto) -> bool:
 
 def with_explicit_pads(model: ModelProto, storage: Storage, shapes: InputShapes) -> ModelProto:
     """Valid at these input shapes only."""
-    copy = deepcopy(model)
-    pending = [Graph.of(copy, storage, shapes)]
-    for graph in pending:
-        for node in graph.nodes:
-            pending += graph.bodies(node)
-            if has_same_with_dilation(node.proto):
-                window = read_window(node, lengths=tuple(map(guess, node.inputs[0].fact.dims[2:])))
-                before, after = zip(*(axis.pads for axis in window), strict=True)
-                kept = [attribute for attribute in node.proto.attribute if attribute.name not in ("auto_pad", "pads")]
-                node.proto.ClearField("attribute")
-                node.proto.attribute.extend([*kept, helper.make_attribute("pads", [*before, *after])])
-                node.touch()
-    return pending[0].to_model()
+    graph = Graph.of(deepcopy(model), storage, shapes)
+    for node in (node for each in graph.with_subgraphs() for node in each.nodes):
+        if has_same_with_dilation(node.proto):
+            window = read_window(node, lengths=tuple(map(guess, node.inputs[0].fact.dims[2:])))
+            before, after = zip(*(axis.pads for axis in window), strict=True)
+            kept = [attribute for attribute in node.proto.attribute if attribute.name not in ("auto_pad", "pads")]
+            node.proto.ClearField("attribute")
+            node.proto.attribute.extend([*kept, helper.make_attribute("pads", [*before, *after])])
+            node.touch()
+    return graph.to_model()

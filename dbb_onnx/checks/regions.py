@@ -173,8 +173,10 @@ class RegionCheck:
 
     def add(self, graph: Graph, rewrites: Sequence[Rewrite]) -> None:
         self._opsets = graph.context.model.opset_import
-        for rewrite in (rewrite for rewrite in rewrites if rewrite.results and rewrite.tensor.producer):
-            if rewrite.tidies and rewrite.tensor.producer and rewrite.tensor.producer.op == "Constant":
+        for rewrite in rewrites:
+            if not rewrite.results or not (maker := rewrite.tensor.producer):
+                continue
+            if rewrite.tidies and maker.op == "Constant":
                 continue  # the same bytes, stored in another way
             region = _Region(graph, rewrite)
             if region.tidies:
