@@ -10,6 +10,7 @@ from contextlib import suppress
 
 def run() -> None:
     received: list[int] = []
+    statuses: list[object] = []
 
     def stop(number: int, frame: object) -> None:
         received.append(number)
@@ -22,7 +23,8 @@ def run() -> None:
     try:
         handle(signal.SIGINT)
         gc.set_threshold(500_000)  # modules and graphs are long-lived objects, which the default scans again and again
-        atexit.register(gc.freeze)  # and once more on the way out
+        atexit.register(lambda: statuses == [0] and os._exit(0))  # or the last 30 ms would go on freeing them
+        sys.setswitchinterval(2e-4)  # the thread that runs the original waits this long after each read or run
         from dbb_onnx.files.signals import STOPS, uninterrupted
         from dbb_onnx.files.streams import guarded_streams
 
@@ -32,6 +34,9 @@ def run() -> None:
             from dbb_onnx.cli import main
         with guarded_streams():
             main(prog_name="dbb-onnx")
+    except SystemExit as ending:
+        statuses += [*received, ending.code]
+        raise
     finally:
         if received:  # whatever the exception has become: a compiled module turns it into an ImportError
             with suppress(OSError):

@@ -9,12 +9,13 @@ from typing import Unpack
 
 from onnx import ModelProto
 
+from dbb_onnx.checks.baseline import check_size
 from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import Inputs, fixed_in_second, listed, named, narrowed_sizes, read_inputs
 from dbb_onnx.checks.harness import Subject
 from dbb_onnx.checks.settings import SECONDS, Libraries, Settings, checked_libraries, several
 from dbb_onnx.checks.timing import Stopwatch, generated, latencies, race
-from dbb_onnx.checks.whole import check_size, compare_models
+from dbb_onnx.checks.whole import compare_models
 from dbb_onnx.convert.plan import Conversions
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
@@ -142,7 +143,8 @@ def verify(
     shapes = {**fixed, **named(input_shapes or {}, first_model)}
     shapes |= {name: array.shape for name, array in given[0].items()}
     try:
-        check_size(first_model, second_model)
+        check_size(first_model)
+        check_size(second_model)
     except Refusal as refusal:
         unchecked = {value.name: refusal.reason for value in first_model.graph.output}
         return Verification([Comparison(provider, not_compared=unchecked) for provider in settings.providers])

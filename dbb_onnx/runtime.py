@@ -133,7 +133,8 @@ class Session:
         options.enable_mem_pattern = bool(deployment and deployment.plans_memory)
         if not deployment:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.enable_cpu_mem_arena = False
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # not the arena
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # other threads have work
             options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy mapped weights
         if data_folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))

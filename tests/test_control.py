@@ -1,5 +1,8 @@
 """Only rounding is excused, the summary gives the true error, and whatever is left out is a gap."""
 
+import threading
+import time
+
 import numpy as np
 import onnx
 import pytest
@@ -230,3 +233,33 @@ def test_a_clean_up_of_a_tensor_of_unknown_rank_is_checked():
     model = parse("g (float[1,N] x) => (float[] y) { s = Squeeze(x) t = Identity(s) y = Sin(t) }")
     result, _ = optimize(model, strict=True)
     assert len(result.graph.node) == 2
+
+
+def test_an_unread_cast_beside_a_branch_without_nodes_does_not_widen_the_tolerance():
+    text = """g (float[N,8] x, bool c) => (float[N,8] y) <float gain = {%s}> {
+      unread = Cast<to=16>(x)
+      bias = If(c) <then_branch = a () => (float p) { p = Constant<value_float=1.0>() },
+                    else_branch = b () => (float q) { q = Constant<value_float=2.0>() }>
+      moved = Add(x, bias)
+      y = Mul(moved, gain)
+    }"""
+    assert verify(parse(text % "1.0"), parse(text % "1.02")).mismatches
+
+
+def test_the_original_runs_beside_the_rewriting_and_stops_if_that_fails(monkeypatch):
+    running, runs, plain_run = threading.Event(), [], runtime.Session.run
+
+    def counted(*arguments):
+        runs.append(running.set())
+        time.sleep(0.02)
+        return plain_run(*arguments)
+
+    def failing(node, graph):
+        assert running.wait(30)
+        raise KeyError("mine")
+
+    monkeypatch.setattr(runtime.Session, "run", counted)
+    with pytest.raises(KeyError, match="mine"):
+        optimize(parse(BLOCK), rewrites=[failing], providers=["cpu"])
+    assert len(runs) < 40  # of its 51 samples
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("ThreadPoolExecutor")]

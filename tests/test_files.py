@@ -351,6 +351,7 @@ def test_a_model_too_large_for_one_file_gets_a_data_file(tmp_path, monkeypatch):
 
 def test_large_external_weights_are_verified_in_stages(tmp_path, monkeypatch):
     monkeypatch.setattr("dbb_onnx.checks.stages.STAGE_BYTES", 5000)
+    monkeypatch.setattr("dbb_onnx.checks.stages.WHOLE_BYTES", 10000)
     monkeypatch.setattr("dbb_onnx.files.loading.IN_MEMORY_BYTES", 0)
     path = save_external(tmp_path / "in.onnx")
     assert len(stages(*open_model(path))) > 1

@@ -29,6 +29,8 @@ def divide(a: Dim, b: Dim) -> Dim:
     """Rounding towards zero, as Div does."""
     if b == 0:
         return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if a * b >= 0 else -(-a // b)
     if (exact := quotient(a, b)) is not None:
         return exact
     if isinstance(b, int):

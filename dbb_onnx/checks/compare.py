@@ -14,6 +14,7 @@ from dbb_onnx.checks.settings import Tolerance
 FAINTEST_CHANNEL = 1e-2
 FEWEST_IN_SLICE = 8  # values; fewer can all be small by chance
 UNLIKELY = 16  # the number of values below a gap, times its width in octaves, that chance does not give
+FEWEST_SHARE = 0.02  # of a tensor's values; fewer below a narrow gap are just its smallest
 WIDEST_BORDER = 8
 
 
@@ -134,8 +135,8 @@ def _tiers(magnitudes: Array, weight: int, whole: float = 0.0) -> Array:
     below = np.cumsum(counts)
     for octave in np.flatnonzero(counts)[::-1]:
         gap, above = above - octave, octave
-        is_many = weight > 1 or 50 * below[octave] >= magnitudes.size or gap >= UNLIKELY
-        if gap > 2 and is_many and gap * below[octave] * weight >= UNLIKELY:
+        is_outliers = weight == 1 and below[octave] < FEWEST_SHARE * magnitudes.size and gap < UNLIKELY
+        if gap > 2 and gap * below[octave] * weight >= UNLIKELY and not is_outliers:
             ranges[: octave + 1] = max(faintest, magnitudes.max(where=octaves == octave, initial=0))
     return np.asarray(ranges[octaves]) if ranges[0] < whole else np.full((1,) * magnitudes.ndim, whole)
 

@@ -42,10 +42,7 @@ class Control(Runner):
                 for dtype, step in self._steps.items()
                 for role, value in (("step", step), ("pace", pace))
             }
-            try:
-                (outcome,) = self([feed | knobs], self.harness.allowance)
-            except runtime.RunError:
-                return
+            (outcome,) = self.outcomes([feed | knobs])
             if isinstance(outcome, runtime.TimeLimit):
                 return
             if isinstance(outcome, dict):

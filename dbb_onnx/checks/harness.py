@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from copy import deepcopy
 from math import inf
@@ -19,7 +20,7 @@ from dbb_onnx.files import protos
 from dbb_onnx.files.loading import Loader
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph.constants import RANDOM
-from dbb_onnx.report.record import Counts, Mismatch
+from dbb_onnx.report.record import Counts
 
 Values = dict[str, Any]
 Outcome = Values | runtime.RunError
@@ -54,6 +55,7 @@ class Harness(Loader):
         self.notes: list[str] = []
         self.gaps: list[str] = []
         self.on_cpu: set[str] = set()  # operators that any run left there
+        self.is_stopped = False  # from another thread
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -89,17 +91,20 @@ class Runner(ExitStack):
 
     def __call__(self, feeds: Sequence[Feed], seconds: float) -> list[Outcome]:
         """Each feed may take `seconds`. Raises `RunError` if the model does not load."""
+        if self.harness.is_stopped:
+            raise CancelledError
         feeds = [portable.feed_as_float32(feed, self.harness.widened) for feed in feeds]
         if self._stages and not self._is_random:
             return self._run(self._stages, feeds, seconds)
         # A session's draws go on from run to run, and explicit pads hold at one size, so each feed gets its own.
         return [self._run(self._stages or self._padded(feed), [feed], seconds)[0] for feed in feeds]
 
-    def moved_to_cpu(self) -> list[Mismatch]:
-        """The operators that the harness's other runs left on the CPU, and this model's did not."""
-        detail = "runs on the CPU, where the original has no such operator"
-        moved = self.harness.on_cpu - set(self.on_cpu.values())
-        return [Mismatch(op, self.harness.provider, inf, detail) for op in sorted(moved)]
+    def outcomes(self, feeds: Sequence[Feed]) -> list[Outcome]:
+        """In the time that the harness allows. A model that does not load fails on every feed."""
+        try:
+            return self(feeds, self.harness.allowance)
+        except runtime.RunError as error:
+            return [error] * len(feeds)
 
     def _padded(self, feed: Feed) -> list[ModelProto]:
         self.harness.note("SAME padding with dilation was run as explicit padding")
@@ -148,6 +153,10 @@ class Runner(ExitStack):
 def _draws(node: NodeProto) -> bool:
     is_random = node.op_type in RANDOM or (node.op_type == "Dropout" and len(node.input) > 2)
     return is_random and node.domain in protos.STANDARD_DOMAINS
+
+
+def random_names(model: ModelProto) -> set[str]:
+    return {node.output[0] for graph in protos.all_graphs(model) for node in graph.node if _draws(node)}
 
 
 def _seeded(model: ModelProto, shared_names: Collection[str]) -> ModelProto:

@@ -137,6 +137,14 @@ def _noise(shape: Sequence[int], start: int) -> Array:
     return np.resize(_pool()[start : start + min(POOL, prod(shape))], shape)
 
 
+def _only_shares(rewrite: Rewrite) -> bool:
+    if rewrite.nodes or len(rewrite.replaced) != 2:
+        return False
+    first, second = rewrite.replaced
+    is_repeat = (first.op, first.inputs, first.proto.attribute) == (second.op, second.inputs, second.proto.attribute)
+    return is_repeat and rewrite.results.items() <= set(zip(second.outputs, first.outputs, strict=False))
+
+
 def _with_their_positions(nodes: Sequence[Node]) -> list[Node]:
     """Random numbers would not do for the positions of a ScatterND, so the nodes that compute them come too."""
     found = dict.fromkeys(nodes)
@@ -176,8 +184,8 @@ class RegionCheck:
         for rewrite in rewrites:
             if not rewrite.results or not (maker := rewrite.tensor.producer):
                 continue
-            if rewrite.tidies and maker.op == "Constant":
-                continue  # the same bytes, stored in another way
+            if rewrite.tidies and (maker.op == "Constant" or _only_shares(rewrite)):
+                continue  # the same bytes stored in another way, or the same node on the same operands
             region = _Region(graph, rewrite)
             if region.tidies:
                 if (signature := region.signature) in self._seen:

@@ -13,13 +13,14 @@ from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import READABLE
 
 STAGE_BYTES = 1 << 28
+WHOLE_BYTES = 2 * STAGE_BYTES  # stages are loaded anew for each run, which a model of two is not worth
 PASSABLE = READABLE - {TensorProto.BFLOAT16}  # between sessions, as NumPy arrays
 
 
 def stages(model: ModelProto, storage: Storage) -> list[ModelProto]:
     """Each reads inputs of the model and outputs of earlier stages. Together they give all the model's outputs."""
-    if sum(byte_size(tensor) for tensor in model.graph.initializer if is_external(tensor)) <= 2 * STAGE_BYTES:
-        return [model]  # stages are loaded anew for each run, which a model of two is not worth
+    if sum(byte_size(tensor) for tensor in model.graph.initializer if is_external(tensor)) <= WHOLE_BYTES:
+        return [model]
     graph = Graph.of(model, storage)
     given = [graph.tensors[value.name] for value in model.graph.input]
     if model.graph.sparse_initializer or any(tensor.is_overridable or not tensor.fact.dtype for tensor in given):

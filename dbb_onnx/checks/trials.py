@@ -1,7 +1,7 @@
 """Find inputs on which the original runs: the usual ones first, and then others that could take another path."""
 
 from collections.abc import Iterable
-from itertools import islice
+from itertools import cycle, islice
 from math import inf, isnan
 from typing import NamedTuple
 
@@ -31,14 +31,11 @@ class Sample(NamedTuple):
 
 
 class Trials:
-    def __init__(self, feeds: Feeds, original: Runner, counts: Counts, values_matter: bool = True) -> None:
-        """Unless `values_matter`, there is one trial for each size and setting, if it gives numbers to compare."""
+    def __init__(self, feeds: Feeds, original: Runner, counts: Counts) -> None:
         self.feeds, self.original, self.harness = feeds, original, original.harness
         self.samples = [usual := self._usual()]
         self.seconds = original.last_seconds
         self._usual_peak = peak = _peak(usual.expected)
-        is_telling = peak < inf and all(array.size for array in arrays_in([*usual.expected.values()]))
-        self._values_matter = values_matter or not is_telling
         self._base = usual.trial  # that the others vary
         for given in range(1, len(feeds.given)):
             self._add_given(usual.trial._replace(given=given))
@@ -48,8 +45,7 @@ class Trials:
                 if BLOW_UP * max(self._usual_peak, 1) < peak < inf:  # it was made for smaller numbers
                     self._base = self.samples[-1].trial
             self._vary()
-            if self._values_matter:
-                self._repeat(counts)
+            self._repeat(counts)
             open_sized = (name for name, fact in feeds.facts.items() if 0 not in fact.dims)
             if empty := [name for name in open_sized if not any(sample.feed[name].size for sample in self.samples)]:
                 self.harness.miss(f"{some(empty)}, as the original ran only with no elements there")
@@ -98,24 +94,25 @@ class Trials:
                 Trial(each, usual.values, setting)
                 for each in islice(once([usual.sizes, *sizes.search()]), MOST_RETRIES)
             )
-        for name in self.feeds.counters[:MOST_COUNTERS] if self._values_matter else ():
+        for name in self.feeds.counters[:MOST_COUNTERS]:
             self._try([usual._replace(sizes=smallest, large=name)])
 
     def _repeat(self, counts: Counts) -> None:
         """A small model has few outputs, and which of its units are awake changes from draw to draw."""
         work = 1 + counts.multiply_adds + counts.parameters * 8 + counts.nodes * (20_000 + counts.largest_tensor)
         trials = [sample.trial for sample in self.samples]
+        usual_and_each = cycle([each for trial in trials for each in (trial, trials[0])])
         for draw in range(1, min(MOST_DRAWS, SPARE_WORK // work) + 1):
             if draw * self.seconds > 1:  # it has work that was not counted, such as a Loop's
                 break
-            self._try([trials[draw // 2 % len(trials) if draw % 2 else 0]._replace(draw=draw)])
+            self._try([next(usual_and_each)._replace(draw=draw)])
 
     def _add(self, trial: Trial, wanted: list[Sizes], what: str) -> Sizes:
         """The trial's values at the first of these sizes that works. If none does, each is tried without the other."""
         if self._try(trial._replace(sizes=sizes) for sizes in wanted):
             return self.samples[-1].trial.sizes
-        values_work = (self._values_matter or bool(wanted)) and self._try([trial])
-        if not values_work and self._try(trial._replace(sizes=sizes, values=self._base.values) for sizes in wanted):
+        with_usual_values = (trial._replace(sizes=sizes, values=self._base.values) for sizes in wanted)
+        if not self._try([trial]) and self._try(with_usual_values):
             return self.samples[-1].trial.sizes
         if wanted and self._has_time():
             self.harness.note(f"the original did not run at {what}")
@@ -145,6 +142,15 @@ class Trials:
             if isinstance(outcome, dict | runtime.TimeLimit):
                 break
         return False
+
+
+def one_of_each_size(samples: list[Sample]) -> list[Sample]:
+    """And of each setting. All of them, if the first gives no numbers to compare."""
+    usual = samples[0].expected
+    if _peak(usual) == inf or not all(array.size for array in arrays_in([*usual.values()])):
+        return samples
+    kinds = [(sample.trial.sizes, sample.trial.setting, sample.trial.given) for sample in samples]
+    return [sample for at, sample in enumerate(samples) if kinds[at] not in kinds[:at]]
 
 
 def _peak(values: Values) -> float:

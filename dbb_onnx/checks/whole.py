@@ -5,22 +5,21 @@ from math import inf
 from operator import attrgetter
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
-from dbb_onnx import limits, runtime
+from dbb_onnx import runtime
 from dbb_onnx.algebra import Array
-from dbb_onnx.checks import cuts, portable
+from dbb_onnx.checks import cuts
+from dbb_onnx.checks.baseline import Baseline, check_size
 from dbb_onnx.checks.compare import Verdict, arrays_in, compare, worst
 from dbb_onnx.checks.control import STEPS, Control
-from dbb_onnx.checks.cuts import ARRIVING
 from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import Feed, required_inputs
-from dbb_onnx.checks.harness import Harness, Outcome, Runner, Subject, Values
+from dbb_onnx.checks.harness import Outcome, Runner, Subject, Values
 from dbb_onnx.checks.settings import Settings, Tolerance
-from dbb_onnx.checks.trials import Sample, Trials
+from dbb_onnx.checks.stretches import Stretches
+from dbb_onnx.checks.trials import Sample, one_of_each_size
 from dbb_onnx.errors import Refusal
-from dbb_onnx.files import protos
-from dbb_onnx.graph.functions import expanded_size
 from dbb_onnx.report.record import Comparison, Mismatch
 
 SLACK = 4  # times as far as the control moves, that the other model may
@@ -30,32 +29,30 @@ Verdicts = dict[str, Verdict]
 
 
 def compare_models(
-    first: Subject, second: Subject, settings: Settings, feeds: Feeds, handed: Sequence[str] | None = None
+    first: Subject,
+    second: Subject,
+    settings: Settings,
+    feeds: Feeds,
+    handed: Sequence[str] | None = None,
+    early: Baseline | None = None,
 ) -> list[Comparison]:
     """With `handed`, the second model is a part of the first, which computes these inputs for it."""
-    comparisons = [Comparison(provider, notes=[*feeds.notes]) for provider in settings.providers]
-    for comparison in comparisons:
-        if handed is None:
-            comparison.mismatches += _interface_mismatches(first.model, second.model, comparison.provider)
+    feeds.aim_at_differences(second.model, second.storage, first.storage)
+    comparisons = [Comparison(provider) for provider in settings.providers]
+    for comparison, provider in zip(comparisons, settings.providers, strict=True):
+        comparison.mismatches += _interface_mismatches(first.model, second.model, provider) if handed is None else ()
         if comparison.mismatches:
             continue
         try:
-            check_size(first.model, second.model)
-            if max(first.counts.largest_tensor, second.counts.largest_tensor) > limits.VERIFIED_ELEMENTS:
-                raise Refusal(f"a tensor has more than {limits.VERIFIED_ELEMENTS:,} elements")
-            comparer = _Comparer(first, second, settings, comparison)
-            with comparer.harness:
-                comparer.compare(feeds, handed or ())
+            check_size(second.model, second.counts.largest_tensor)
+            is_ready = early and early.fits(second, provider)
+            with early if early and is_ready else Baseline(first, feeds, settings, provider, second) as baseline:
+                comparison.notes, comparison.gaps = baseline.notes, baseline.gaps
+                _Comparer(baseline, second, settings, comparison).compare(handed or ())
         except (Refusal, MemoryError) as error:
             reason = str(error) or "there is not enough memory"
             comparison.not_compared = {value.name: reason for value in second.model.graph.output}
     return comparisons
-
-
-def check_size(*models: ModelProto) -> None:
-    """Loading a model cannot be stopped half way, so one that would take too long is not started."""
-    if max(map(expanded_size, models)) > limits.VERIFIED_CALL_NODES:
-        raise Refusal(f"its function calls expand to more than {limits.VERIFIED_CALL_NODES:,} nodes")
 
 
 def _interface_mismatches(first: ModelProto, second: ModelProto, provider: str) -> Iterator[Mismatch]:
@@ -70,32 +67,22 @@ def _interface_mismatches(first: ModelProto, second: ModelProto, provider: str) 
 class _Comparer:
     """One comparison on one provider. Only one of the models is loaded at a time."""
 
-    def __init__(self, first: Subject, second: Subject, settings: Settings, comparison: Comparison) -> None:
-        self.first, self.second, self.settings, self.comparison = first, second, settings, comparison
-        widened = (first.counts.types | second.counts.types) & portable.UNSUPPORTED_TYPES.keys()
-        if not {"Conv", "ConvTranspose", "AveragePool"} & first.counts.operators:
-            widened -= {TensorProto.DOUBLE}
-        shared = _written_names(first.model) & _written_names(second.model) if first.counts.random else set()
-        self.harness = Harness(comparison.provider, settings.custom_ops, widened, shared, settings.seconds)
-        self.harness.notes, self.harness.gaps = comparison.notes, comparison.gaps
-        comparison.notes += [f"{portable.UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(widened)]
+    def __init__(self, baseline: Baseline, second: Subject, settings: Settings, comparison: Comparison) -> None:
+        self.harness, self.first, self.second = baseline, baseline.first, second
+        self.settings, self.comparison = settings, comparison
         # The model under test has no say in these.
-        as_run = {TensorProto.FLOAT} if widened else set()
-        self.tolerances = {name: settings.tolerance(own | as_run) for name, own in first.counts.output_types.items()}
-        self._ways = [cuts.before_abrupt_nodes, *([cuts.after_changed_nodes] if settings.rtol is None else ())]
+        types, as_run = self.first.counts.output_types, {TensorProto.FLOAT} if baseline.widened else set()
+        self.tolerances = {name: settings.tolerance(own | as_run) for name, own in types.items()}
 
-    def compare(self, feeds: Feeds, handed: Sequence[str]) -> None:
-        feeds.aim_at_differences(self.second.model, self.second.storage, self.first.storage)
+    def compare(self, handed: Sequence[str]) -> None:
         values_matter = not _has_same_arithmetic(self.first, self.second)
-        with Runner(self.harness, self.first.model, self.first.storage) as original:
-            try:
-                samples = Trials(feeds, original, self.first.counts, values_matter).samples
-            except runtime.RunError as error:
-                raise Refusal(f"the original does not load: {error}; --custom-ops may help") from error
+        samples = self.harness.samples() if values_matter else one_of_each_size(self.harness.samples())
         for sample in samples:
             sample.feed.update({name: sample.expected.pop(name) for name in handed})
         found = self._run(self.second, [sample.feed for sample in samples])
-        self.comparison.mismatches += original.moved_to_cpu()
+        for op in sorted(self.harness.on_cpu - self.harness.own_on_cpu):
+            detail = "runs on the CPU, where the original has no such operator"
+            self.comparison.mismatches.append(Mismatch(op, self.comparison.provider, inf, detail))
         if late := [each for each in found if isinstance(each, runtime.TimeLimit)]:
             if len(late) == len(found):
                 raise Refusal(f"{late[0]}; smaller --inputs or more --verify-seconds may help")
@@ -103,24 +90,17 @@ class _Comparer:
         pairs = [pair for pair in zip(samples, found, strict=True) if pair[1] not in late]
         verdicts = [self._judge(sample.expected, outcome) for sample, outcome in pairs]
         if doubted := [at for at, each in enumerate(verdicts) if _differs(each) and isinstance(pairs[at][1], dict)]:
-            with Control(self.harness, self.first, self.second, self._coarser_type()) as control:
-                for at in reversed(doubted):  # later samples are mostly smaller
-                    verdicts[at] = self._excused(pairs[at][0], verdicts[at], control)
-                    if _differs(verdicts[at]):
-                        break
+            verdicts = self._excused([sample for sample, _ in pairs], verdicts, doubted)
         for name in samples[0].expected:
             verdict = worst([each[name] for each in verdicts])
             has_agreed = verdict.is_evidence and not verdict.problem
-            if feeds.facts and values_matter and has_agreed and self._is_stuck(name, samples):
+            if self.harness.feeds.facts and values_matter and has_agreed and self._is_stuck(name, samples):
                 verdict = self._behind_saturation(name, samples)
             self._record(name, verdict)
 
     def _run(self, subject: Subject, feeds: Sequence[Feed], model: ModelProto | None = None) -> list[Outcome]:
         with Runner(self.harness, model or subject.model, subject.storage, subject.tf32) as runner:
-            try:
-                return runner(feeds, self.harness.allowance)
-            except runtime.RunError as error:
-                return [error] * len(feeds)
+            return runner.outcomes(feeds)
 
     def _judge(self, expected: Values, found: Outcome, tolerance: Tolerance | None = None) -> Verdicts:
         if isinstance(found, runtime.RunError):
@@ -147,62 +127,49 @@ class _Comparer:
         new = {dtype for name in theirs for dtype in theirs[name] - ours[name]}
         return max(new | ({TensorProto.FLOAT16} if self.second.tf32 else set()), key=STEPS.__getitem__, default=None)
 
-    def _excused(self, sample: Sample, verdicts: Verdicts, control: Control) -> Verdicts:
-        """The same verdicts, unless the control moves about as far in every output that differs."""
+    def _excused(self, samples: list[Sample], verdicts: list[Verdicts], doubted: list[int]) -> list[Verdicts]:
+        """The same verdicts, unless rounding explains every difference."""
+        with Control(self.harness, self.first, self.second, self._coarser_type()) as control:
+            allowed = {}
+            for at in reversed(doubted):  # later samples are mostly smaller
+                if (move := self._movement(samples[at], verdicts[at], control)) is None:
+                    return [each if index not in allowed else _pardoned(each) for index, each in enumerate(verdicts)]
+                allowed[at] = SLACK * move
+        telling = {at: wide for at, wide in allowed.items() if wide <= TELLING and self.settings.rtol is None}
+        if not self._agree_in_stages([samples[at] for at in allowed if at not in telling]):
+            return verdicts
+        if telling:
+            self.comparison.tolerance = max(telling.values())
+            self.harness.note(f"the tolerance is {SLACK} times as far as rounding moves the original")
+        return [_pardoned(each) if at in allowed else each for at, each in enumerate(verdicts)]
+
+    def _movement(self, sample: Sample, verdicts: Verdicts, control: Control) -> float | None:
+        """How far the control moves, once that is about as far as every output that differs."""
         doubts = {name: verdict for name, verdict in verdicts.items() if verdict.problem}
         moves = dict.fromkeys(doubts, Verdict())
         for outcome in control.draws(sample.feed):
             draw = self._judge({name: sample.expected[name] for name in doubts}, outcome, Tolerance(0, 0))
             moves = {name: worst([moves[name], draw[name]]) for name in doubts}
             if all(doubt.is_within(SLACK, moves[name]) for name, doubt in doubts.items()):
-                break
-        else:
-            return verdicts
-        allowed = SLACK * max(move.error for move in moves.values())
-        if allowed <= TELLING and self.settings.rtol is None:
-            self.comparison.tolerance = max(self.comparison.tolerance, allowed)
-            self.harness.note(f"the tolerance is {SLACK} times as far as rounding moves the original")
-        elif not any(self._agrees_in_stages(sample, way) for way in [*self._ways]):
-            return verdicts
-        return verdicts | {
-            name: Verdict(doubt.error if doubt.error < inf else doubt.mean) for name, doubt in doubts.items()
-        }
+                return max(move.error for move in moves.values())
+        return None
 
-    def _agrees_in_stages(self, sample: Sample, way: cuts.Way) -> bool:
-        """Whether the models agree from cut to cut, where both go on from the first one's values."""
-        first, second = self.first, self.second
-        tolerance = max(self.tolerances.values())
-        if (coarser := self._coarser_type()) is not None:
-            tolerance = max(tolerance, self.settings.tolerance([coarser]))
-        elif way is cuts.after_changed_nodes and tolerance == self.settings.tolerance([TensorProto.FLOAT]):
-            tolerance = tolerance._replace(rtol=tolerance.rtol * STAGE_SHARE)
-        if not (found := way(first.model, second.model)):
-            return False
-        (values,) = self._run(first, [sample.feed], cuts.exposing(first.model, [cut.first for cut in found]))
-        if not isinstance(values, dict):
-            return False
-        shared = cuts.fitting({cut: values[cut.first] for cut in found}, second.model, second.storage)
-
-        def arrivals(subject: Subject, given: Feed) -> Outcome:
-            types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in given.items()}
-            return self._run(subject, [sample.feed | given], cuts.cut_open(subject.model, types))[0]
-
-        # The first has gone on from these very values, unless onnxruntime kept them wider than the float16 it gave.
-        ours: Outcome = values | {cut.first + ARRIVING: array for cut, array in shared.items()}
-        if TensorProto.FLOAT16 in first.counts.types:
-            ours = arrivals(first, {cut.first: array for cut, array in shared.items()})
-        theirs = arrivals(second, {cut.second: array for cut, array in shared.items()})
-        if isinstance(ours, runtime.RunError) or isinstance(theirs, runtime.RunError):
-            return False
-        pairs = [(a + ARRIVING, b + ARRIVING) for a, b in shared] + [(name, name) for name in sample.expected]
-        if any(compare(ours[a], theirs[b], tolerance).problem for a, b in pairs):
-            return False
-        self._ways.sort(key=lambda each: each is not way)  # the next sample is likely to need the same
-        self.harness.note(
-            "rounding moves the original about as far, so its outputs say nothing, and "
-            f"the models were compared in stages, cut {cuts.WORDS[way]}, to {tolerance.rtol:.1e}"
-        )
-        return True
+    def _agree_in_stages(self, samples: list[Sample]) -> bool:
+        coarser = self._coarser_type()
+        tolerance = max(*self.tolerances.values(), self.settings.tolerance([coarser or TensorProto.DOUBLE]))
+        ways: dict[cuts.Way, Tolerance] = {cuts.before_abrupt_nodes: tolerance}
+        if self.settings.rtol is None:
+            is_plain = tolerance == self.settings.tolerance([TensorProto.FLOAT])
+            ways[cuts.after_changed_nodes] = tolerance._replace(rtol=tolerance.rtol * (STAGE_SHARE if is_plain else 1))
+        for way, tolerance in ways.items() if samples else ():
+            with Stretches(self.harness, self.first, self.second, way, tolerance) as stretches:
+                if all(map(stretches.agree, samples)):
+                    self.harness.note(
+                        "rounding moves the original about as far, so its outputs say nothing, and "
+                        f"the models were compared in stages, cut {cuts.WORDS[way]}, to {tolerance.rtol:.1e}"
+                    )
+                    return True
+        return not samples
 
     def _is_stuck(self, name: str, samples: list[Sample]) -> bool:
         """Whether an output that depends on the data was the same whatever the data."""
@@ -246,9 +213,13 @@ def _widened(found: Array, expected: Array) -> Array:
     return found.astype(expected.dtype) if found.dtype == np.float16 else found
 
 
+def _pardoned(verdicts: Verdicts) -> Verdicts:
+    """Each keeps its true error. For integers, that is the share that differs."""
+    return {
+        name: Verdict(each.error if each.error < inf else each.mean) if each.problem else each
+        for name, each in verdicts.items()
+    }
+
+
 def _differs(verdicts: Verdicts) -> bool:
     return any(verdict.problem for verdict in verdicts.values())
-
-
-def _written_names(model: ModelProto) -> set[str]:
-    return {name for graph in protos.all_graphs(model) for node in graph.node for name in node.output}

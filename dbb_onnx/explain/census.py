@@ -40,16 +40,18 @@ def count(graph: Graph) -> Counts:
 
 def _output_types(graph: Graph, reals: Set[int]) -> dict[str, set[int]]:
     """The real types of the data on the way to each output."""
+    if len(reals) < 2:
+        return {value.name: set(reals) for value in graph.proto.output}
     found: dict[Tensor, set[int]] = {}
 
     def of(tensor: Tensor) -> set[int]:
         return found.get(tensor, set()) | (REALS & {tensor.fact.dtype} if tensor.is_data else set())
 
-    for node in graph.nodes if len(reals) > 1 else ():
+    for node in graph.nodes:
         inner = (types for body in graph.bodies(node) for types in _output_types(body, reals).values())
         types = set[int]().union(*map(of, node.inputs), *inner)
         found |= {tensor: types for tensor in node.outputs if tensor.is_data}
-    return {value.name: of(graph.tensors[value.name]) if found else set(reals) for value in graph.proto.output}
+    return {value.name: of(graph.tensors[value.name]) for value in graph.proto.output}
 
 
 def multiply_adds(node: Node) -> int:

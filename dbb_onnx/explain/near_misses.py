@@ -48,7 +48,7 @@ def _what_if(
 ) -> dict[Tensor, tuple[Form, list[Node]]]:
     linear = copy.copy(planner.linear)
     linear.pinned, linear.refusals = pinned, {}
-    other = Planner(linear, planner.moves, unbias)
+    other = Planner(linear, planner.moves, planner, unbias)
     return {tensor: (option.form, other.nodes(option)) for tensor, option in other.plan().items()}
 
 

@@ -46,7 +46,7 @@ class Recorder:
         model, path = graph.context.model, graph.context.storage.model
         name, self._rests = path.name if path else model.graph.name or "model", {}
         deeds = {key: each.deed or each.name for each in self.passes for key in (each.name, each.transform)}
-        self.report = Report(name, graph.context.target.name, before=count(graph), deeds=deeds)
+        self.report = Report(name, graph.context.target.name, before=graph.memo(count), deeds=deeds)
         for value in (value for value in model.graph.input if value.name in graph.tensors):
             if not is_static(shape := graph.tensors[value.name].fact.shape or ()):
                 self.report.assumed_shapes[value.name] = [guess(dim) for dim in shape]

@@ -51,7 +51,7 @@ def _claimed(folder: Path, wait: bool = True) -> Iterator[Path]:
     from filelock import FileLock  # here, as it would slow every start
 
     lock_file = folder.with_suffix(".lock")
-    lock = FileLock(lock_file)
+    lock = FileLock(lock_file, thread_local=False)
     try:
         lock.acquire(blocking=wait)
         yield folder

@@ -3,12 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from math import prod
 from typing import TypeAlias
 
 from onnx import ValueInfoProto
 
 from dbb_onnx.algebra import Dim, Size, guess
-from dbb_onnx.algebra.size import Symbol, substituted, symbols_under
+from dbb_onnx.algebra.size import Symbol, symbols_under
 from dbb_onnx.graph.facts import declared, likely_shape
 from dbb_onnx.graph.nodes import Node
 
@@ -46,22 +47,37 @@ def free_symbols(*dims: Dim) -> list[Symbol]:
 
 def evaluate(dim: Dim, values: Values) -> int:
     """Symbols that have no value take their guess."""
-    return guess(substituted(dim, values)) if isinstance(dim, Size) else dim
+    return _evaluated([dim], symbols_under([dim]), values)[0] if isinstance(dim, Size) else dim
+
+
+def _evaluated(dims: Sequence[Dim], under: Sequence[Symbol], values: Values) -> list[int]:
+    known = dict(values)
+
+    def value(dim: Dim) -> int:
+        if not isinstance(dim, Size):
+            return dim
+        return dim.number + sum(scale * prod(map(known.__getitem__, factors)) for factors, scale in dim.terms)
+
+    for symbol in under:
+        if symbol not in known:
+            known[symbol] = guess(symbol.function(*map(value, symbol.operands))) if symbol.function else symbol.guess
+    return list(map(value, dims))
 
 
 def solve(size: Dim, wanted: Dim, symbols: Sequence[Symbol], values: Values) -> int:
     """The least value that these symbols can all have for `size` to reach `wanted`. It is taken to grow with them."""
+    under = symbols_under([size, wanted])
 
     def is_reached(value: int) -> bool:
-        trial = {**values, **dict.fromkeys(symbols, value)}
-        return evaluate(size, trial) >= evaluate(wanted, trial)
+        found, needed = _evaluated([size, wanted], under, {**values, **dict.fromkeys(symbols, value)})
+        return found >= needed
 
     low = high = int(max(1, *(symbol.least for symbol in symbols)))
     while not is_reached(high):
         if high > LONGEST:
             return low
         high *= 2
-    return bisect_left(range(high), True, low, key=is_reached)
+    return bisect_left(range(high), True, max(low, high // 2), key=is_reached)
 
 
 def fitted(demands: Iterable[Demand]) -> dict[Symbol, int]:

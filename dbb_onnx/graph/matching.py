@@ -6,11 +6,12 @@ The order of a sum or product is free, and a product with a number also matches 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from types import EllipsisType
 from typing import Any, TypeAlias
 
 from dbb_onnx.algebra.kernel import epsilon
-from dbb_onnx.graph.facts import REALS
+from dbb_onnx.graph.facts import REALS, Fact
 from dbb_onnx.graph.nodes import Node, Tensor
 
 Operand: TypeAlias = Tensor | float
@@ -76,8 +77,10 @@ class Op(Pattern):
             fits = len(operands) >= len(self.operands) if self.is_open else len(operands) == len(self.operands)
             matches = [found] if fits else []
             for pattern, each in zip(self.operands, operands, strict=False):
-                matches = [more for so_far in matches for more in pattern.matches(each, so_far, slack)]
-            yield from (each | {self: node} for each in matches)
+                if not (matches := [more for so_far in matches for more in pattern.matches(each, so_far, slack)]):
+                    break
+            for complete in matches:
+                yield complete | {self: node}
 
 
 @dataclass(eq=False)
@@ -99,8 +102,12 @@ def product(a: Pattern, b: Pattern, factor: float) -> Pattern:
 
 
 def match(pattern: Pattern, tensor: Tensor) -> "Match | None":
-    slack = max(3e-6, epsilon(tensor.fact.numpy_type)) if tensor.fact.dtype in REALS else 0.0
-    return next(pattern.matches(tensor, {}, slack), None)
+    return next(pattern.matches(tensor, {}, _slack(tensor.fact.dtype)), None)
+
+
+@cache
+def _slack(dtype: int) -> float:
+    return max(3e-6, epsilon(Fact(dtype).numpy_type)) if dtype in REALS else 0.0
 
 
 def matched_nodes(found: Match) -> list[Node]:

@@ -63,8 +63,8 @@ class Tensor(_ByIdentity, gs.Variable):
     @property
     def scalar(self) -> float | None:
         """The value of a constant that has one element."""
-        with suppress(Refusal):
-            if self.fact.constant and self.fact.elements == 1:
+        if self.fact.constant and self.fact.elements == 1:
+            with suppress(Refusal):
                 return float(self.value().item())
         return None
 

@@ -73,7 +73,7 @@ def _scatter(data: Array, indices: Array, updates: Array, reduction: str = "none
     if updates.shape != indices.shape[:-1] + data.shape[indices.shape[-1] :]:
         raise ValueError("the updates do not fit the indices")
     places = np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), data.shape[: indices.shape[-1]], mode="wrap")
-    if np.unique(places).size < places.size:
+    if not np.diff(np.sort(places, axis=None)).all():
         raise Disputed("runtimes differ on a ScatterND that writes one place twice")
     result = data.astype(np.result_type(data, updates))
     result[tuple(np.moveaxis(indices, -1, 0))] = updates

@@ -24,6 +24,8 @@ def would_loop(results: Mapping[Tensor, Tensor]) -> bool:
             else:  # what lies above all the old tensors cannot depend on them
                 needs[tensor] = node.inputs if node and (not node.is_attached or node.depth >= floor) else []
             pending += needs[tensor]
+    if results.keys().isdisjoint(pending[len(results) :]):
+        return False
     try:
         TopologicalSorter(needs).prepare()
     except CycleError:
@@ -44,6 +46,8 @@ def deepen(nodes: Iterable[Node]) -> None:
 
 def producers_first(nodes: Collection[Node]) -> list[Node]:
     """In the graph's own order, as far as their depths tell it."""
+    if len({node.depth for node in nodes}) == len(nodes):
+        return sorted(nodes, key=attrgetter("depth"))
     needs = {node: [maker for t in node.inputs if (maker := t.producer) and maker in nodes] for node in nodes}
     return sorted(TopologicalSorter(needs).static_order(), key=attrgetter("depth"))
 

@@ -24,7 +24,7 @@ class LinearGraph:
         self.passes: dict[Tensor, frozenset[str]] = {}  # whose rule made each op
         self.pinned: set[Tensor] = set()  # must stay, because something that is not linear needs them
         self.refusals: dict[Node, Refusal] = {}
-        self.costs = graph.context.target.costs
+        self.costs, self.lessons = graph.context.target.costs, graph.context.inference.lessons
         self.fused = graph.memo(fused_nodes)
         self.fills: dict[Tensor, float] = {}  # operands that are one number throughout
         self.crops = crops_of_pads(graph)

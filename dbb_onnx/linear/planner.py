@@ -6,7 +6,7 @@ make them free: 1x1 then average is nine times the work, until it is added into 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import product
 from math import inf
@@ -32,10 +32,20 @@ INERTIA = 1.0  # added for each term written anew, so that a tie leaves the grap
 
 class Planner:
     def __init__(
-        self, linear: LinearGraph, moves: Collection[Move], unbias: Callable[[Form], Form] | None = None
+        self,
+        linear: LinearGraph,
+        moves: Collection[Move],
+        earlier: "Planner | None" = None,
+        unbias: Callable[[Form], Form] | None = None,
     ) -> None:
-        """`unbias` gives another form to try when a form's bias is in the way of its padding."""
-        self.linear, self.moves = linear, frozenset(moves)
+        """`unbias` gives another form to try when a form's bias is in the way of its padding.
+
+        No rewrite changes a tensor's value, so the forms that an `earlier` planner of the graph worked out still hold.
+        """
+        self._known: dict[Hashable, Option | Refusal] = {}
+        self._earlier = earlier._known if earlier and earlier.linear.lessons == linear.lessons else {}
+        self.linear: LinearGraph = linear
+        self.moves = frozenset(moves)
         self.unbias = unbias or (Form.unbiased if Move.BORDER_TERM in moves else None)
         self.options: dict[Tensor, list[Option]] = {}
         self.ledger = Ledger({tensor: self._as_it_is(tensor) for tensor in linear.ops}, linear.pinned)
@@ -105,10 +115,12 @@ class Planner:
     def _seen_by(self, reader: Tensor, tensor: Tensor) -> list[Option]:
         """A tensor itself, and the options through which its reader may look past it."""
         layout = self.linear.input_layout(reader)
-        form = source_form(tensor, layout, self.linear.costs)
+        itself = self._recalled(key := (tensor, tensor.fact, layout))
+        if not isinstance(itself, Option):
+            itself = self._known[key] = Option((tensor,), Price(), form=source_form(tensor, layout, self.linear.costs))
         if tensor in self.linear.fills:
-            return [Option((), Price(), form=form.constant(self.linear.fills[tensor]))]
-        options = [Option((tensor,), Price(), form=form)]
+            return [Option((), Price(), form=itself.form.constant(self.linear.fills[tensor]))]
+        options = [itself]
         for whole, amounts, nodes in self.linear.crops.get(tensor, ()) if Move.SHARE_PAD in self.moves else ():
             batch, channels, *sides = (amounts[axis] for axis in layout)
             if not any(batch + channels) and isinstance(whole.fact.dims[layout[1]], int):
@@ -151,17 +163,32 @@ class Planner:
         recipes, uses = self.ledger.recipes, self.ledger.uses
         return option.price.cost + sum(recipes[s].price.cost / max(1, uses[s]) for s in option.sources if s in recipes)
 
+    def _recalled(self, key: Hashable) -> Option | Refusal | None:
+        if key in self._earlier:
+            self._known[key] = self._earlier[key]
+        return self._known.get(key)
+
     def _combine(self, tensor: Tensor, parts: tuple[Option, ...], is_last: bool) -> Option | None:
-        try:
-            form = self.apply(tensor, [part.form for part in parts])
-            for affine in self.linear.ops[tensor].afterwards if is_last else ():
-                form = affine.on(form)
-        except Refusal as refusal:
-            self.linear.refuse(tensor, refusal)
-            return None
+        op, node = self.linear.ops[tensor], tensor.producer
+        facts = [each.fact for each in node.inputs] if node else []
+        key = tensor, node, *facts, *op.nodes, *parts, is_last
+        found = self._recalled(key)
+        if not found or (self.unbias and isinstance(found, BorderRefusal)):
+            try:
+                found = self._known[key] = self._option(tensor, parts, is_last)
+            except Refusal as refusal:
+                found = self._known[key] = refusal.with_traceback(None)
+        if isinstance(found, Option):
+            return found
+        self.linear.refuse(tensor, found)
+        return None
+
+    def _option(self, tensor: Tensor, parts: tuple[Option, ...], is_last: bool) -> Option:
+        form = self.apply(tensor, [part.form for part in parts])
+        for affine in self.linear.ops[tensor].afterwards if is_last else ():
+            form = affine.on(form)
         if any(windows.taps(term.filter.window) > MOST_TAPS for term in form.terms):
-            self.linear.refuse(tensor, Refusal(f"the merged kernel would have more than {MOST_TAPS:,} taps"))
-            return None
+            raise Refusal(f"the merged kernel would have more than {MOST_TAPS:,} taps")
         passes = self.linear.passes[tensor].union(*(part.passes for part in parts))
         sources = tuple(dict.fromkeys(term.source.tensor for term in form.terms))
         option = Option(sources, Price(inf), form=form, tensor=tensor, parts=parts, passes=passes)  # type: ignore[arg-type]

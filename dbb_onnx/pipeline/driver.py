@@ -99,13 +99,13 @@ class Driver:
     def _rounds(self, graph: Graph) -> bool:
         """Ends only when a start with nothing frozen has changed nothing, so a second run changes nothing either."""
         frozen: dict[str, tuple[Node, Refusal]] = {}  # tensors whose planned merge was refused
-        start, is_outdated, self._declined = self._applied, False, {}
+        start, is_outdated, self._declined, planner = self._applied, False, {}, None
         while True:
             log.info("Rewriting %s nodes", f"{len(graph.nodes):,}")
             applied, frozen_before, self._refusals = self._applied, len(frozen), {}
             self._ask_users(graph)
             self._sweep(graph, self._folds)
-            planner = self._merge(graph, frozen)
+            planner = self._merge(graph, frozen, planner)
             self._sweep(graph, self._tidies)
             if self._applied > applied:
                 is_outdated = bool(frozen)
@@ -152,6 +152,8 @@ class Driver:
         if self._applied == applied:
             for rewrite, refusal in self._admit(graph, list({each.tensor: each for each in growing}.values())):
                 self._refusals.setdefault(rewrite.replaced[-1], refusal)
+        if self._applied > applied:
+            graph.forget()
 
     def _repetition(self, graph: Graph, effect: Effect) -> str:
         """The measure rests on what is known of sizes, which changes. So a step that frees no node is taken once."""
@@ -195,9 +197,8 @@ class Driver:
         rewrite.passes, rewrite.tidies = frozenset([by.name]), by.tidies
         return rewrite
 
-    def _merge(self, graph: Graph, frozen: dict[str, tuple[Node, Refusal]]) -> Planner:
-        graph.forget()
-        planner = Planner(LinearGraph(graph, self._rules, {*frozen, *self._wrong[graph.place]}), self._moves)
+    def _merge(self, graph: Graph, frozen: dict[str, tuple[Node, Refusal]], earlier: Planner | None) -> Planner:
+        planner = Planner(LinearGraph(graph, self._rules, {*frozen, *self._wrong[graph.place]}), self._moves, earlier)
         order = {node: index for index, node in enumerate(graph.nodes)}
         rewrites = []
         for tensor, option in planner.plan().items():

@@ -2,16 +2,19 @@
 
 import logging
 import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 from onnx import ModelProto, TensorProto
 
+from dbb_onnx.checks.baseline import Baseline
 from dbb_onnx.checks.feeds import Feeds, Range
 from dbb_onnx.checks.given import Inputs, fixed_in_second, named, read_inputs
 from dbb_onnx.checks.harness import Subject
 from dbb_onnx.checks.regions import RegionCheck
 from dbb_onnx.checks.settings import SECONDS, Settings
+from dbb_onnx.checks.stages import WHOLE_BYTES
 from dbb_onnx.checks.whole import compare_models
 from dbb_onnx.convert.plan import Prepared
 from dbb_onnx.convert.shapes import declare_outputs
@@ -65,11 +68,14 @@ class Job:
     def view(self, model: ModelProto) -> Graph:
         return Graph(model.graph, Context(model, self.storage, self.options.keep, self.shapes, self.options.target))
 
-    def rewrite(self, recorder: Recorder | None = None, check: RegionCheck | None = None) -> Graph:
+    def rewrite(
+        self, recorder: Recorder | None = None, check: RegionCheck | None = None, first: Graph | None = None
+    ) -> Graph:
+        """`first` is a view of the source, if there is one already."""
+        unused = [first] if first else []
+
         def read() -> Graph:
-            graph = self.view(self.source)
-            self.feeds = Feeds(graph, self.given) if check else None
-            return graph
+            return unused.pop() if unused else self.view(self.source)
 
         options = self.options
         graph = Driver(options.passes, check, recorder, lowerings=options.target.lowerings, users=options.users).run(
@@ -103,14 +109,23 @@ class Job:
 
     def rewrite_and_verify(self, settings: Settings | None, explain: bool) -> Result:
         recorder, verification = Recorder(self.options.all_passes, explain), Verification()
-        graph = self.rewrite(recorder, RegionCheck(settings, verification) if settings else None)
-        result = self.build(graph, recorder.report)
-        result.report.verification = verification if settings else None
-        self._verify(result, settings)  # before float16, whose tolerance would hide a wrong rewrite
+        graph = self.view(self.source)
+        with self._head_start(graph, settings) if settings else nullcontext() as early:
+            graph = self.rewrite(recorder, RegionCheck(settings, verification) if settings else None, graph)
+            result = self.build(graph, recorder.report)
+            result.report.verification = verification if settings else None
+            self._verify(result, settings, early)  # before float16, whose tolerance would hide a wrong rewrite
         if self.options.conversions.dtype:
             result = self.in_float16(result, settings)
             self._verify(result, settings)
         return result
+
+    def _head_start(self, graph: Graph, settings: Settings) -> AbstractContextManager[Baseline | None]:
+        """The original runs while it is rewritten, unless both at once would take too much memory."""
+        self.feeds = Feeds(graph, self.given)
+        if self.source is not self.original or "cpu" not in settings.providers or self.storage.size > WHOLE_BYTES:
+            return nullcontext()
+        return Baseline(Subject(self.original, self.storage, graph.memo(count)), self.feeds, settings, "cpu")
 
     def in_float16(self, result: Result, settings: Settings | None) -> Result:
         from dbb_onnx.convert.precision import to_float16
@@ -125,13 +140,15 @@ class Job:
     def _source_feeds(self) -> Feeds:
         return self.feeds or Feeds(self.view(self.source), self.given)
 
-    def _verify(self, result: Result, settings: Settings | None) -> None:
+    def _verify(self, result: Result, settings: Settings | None, early: Baseline | None = None) -> None:
         if settings and (verification := result.report.verification):
-            verification.comparisons = self.compare(result, settings)
+            verification.comparisons = self.compare(result, settings, early=early)
             if failure := verification.failure(settings.strict):
                 raise VerificationError(failure, verification)
 
-    def compare(self, result: Result, settings: Settings, tf32: bool = False) -> list[Comparison]:
+    def compare(
+        self, result: Result, settings: Settings, tf32: bool = False, early: Baseline | None = None
+    ) -> list[Comparison]:
         """With the first reference that runs."""
         log.info("Verifying the whole model")
         if self._is_in_float16:
@@ -144,7 +161,7 @@ class Job:
                 graph = Graph(model.graph, self._context_of(model))
                 counts, feeds = count(graph), Feeds(graph, self.given)
             feeds.left_out = self._too_wide
-            comparisons = compare_models(Subject(model, self.storage, counts), second, settings, feeds, handed)
+            comparisons = compare_models(Subject(model, self.storage, counts), second, settings, feeds, handed, early)
             if any(each.compared or each.mismatches for each in comparisons):
                 for each in comparisons:
                     each.notes += filter(None, [note])

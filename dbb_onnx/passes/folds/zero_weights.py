@@ -20,7 +20,9 @@ PEEK = 1 << 14  # bytes of a weight, which hold a zero if many of its channels d
 
 def drop_unweighted(last: Node, graph: Graph) -> Rewrite | None:
     data, weight = last.inputs[:2]
-    if not (data.only_reader and weight.only_reader and weight.stored is not None and _is_dense(last)):
+    if not (data.only_reader and weight.only_reader and weight.stored is not None and weight.fact.constant):
+        return None
+    if not (_starts_with_a_zero(weight, graph) and _is_dense(last)):
         return None
     channels, reads = (own.index(MIXED) for own in roles(last)[:2])
     place = Place(channels, guess(weight.fact.dims[reads]))
@@ -28,7 +30,7 @@ def drop_unweighted(last: Node, graph: Graph) -> Rewrite | None:
     # A part of a constant that is computed, or lies in an outer graph, would be stored beside it.
     if patch.exits != [data] or any(tensor.stored is None or not tensor.fact.constant for tensor in patch.entries):
         return None
-    if not _starts_with_a_zero(weight, graph) or (kept := _kept(weight.value(), reads)) is None:
+    if (kept := _kept(weight.value(), reads)) is None:
         return None
     build = Builder(graph, last.outputs[0], [*patch.nodes, last])
     axes = {tensor: own.axis for tensor in patch.entries if (own := patch.places[tensor])} | {weight: reads}
