@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
 from onnx import ModelProto
 
@@ -16,15 +16,13 @@ from dbb_onnx.checks.harness import Subject
 from dbb_onnx.checks.settings import SECONDS, Libraries, Settings, checked_libraries, several
 from dbb_onnx.checks.timing import Stopwatch, generated, latencies, race
 from dbb_onnx.checks.whole import compare_models
-from dbb_onnx.convert.plan import Conversions
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.explain.census import count
-from dbb_onnx.explain.recorder import Recorder
 from dbb_onnx.files.reading import ModelOrPath, open_model
 from dbb_onnx.files.writing import check_output
 from dbb_onnx.graph import Graph, InputShapes
 from dbb_onnx.pipeline.job import Job, Result
-from dbb_onnx.pipeline.options import Keywords, Options
+from dbb_onnx.pipeline.options import AllKeywords, Keywords, Options
 from dbb_onnx.report.record import Comparison, Latency, Verification
 from dbb_onnx.report.report import Report
 from dbb_onnx.runtime import RunError
@@ -35,23 +33,26 @@ log = logging.getLogger("dbb_onnx")
 log.addHandler(logging.NullHandler())
 
 
-def apply_passes(
-    model: ModelOrPath, *, dtype: str | None = None, strip: bool = False, **options: Unpack[Keywords]
-) -> ModelProto:
+def apply_passes(model: ModelOrPath, **options: Unpack[AllKeywords]) -> ModelProto:
     """Rewrite a model without verifying it. The argument is left as it is; the options are `optimize`'s."""
-    job = Job(model, Options(options, dtype, strip))
-    job.check_weights(are_needed=dtype is not None)
+    job = Job(model, Options(options))
+    job.check_weights(are_needed=job.options.conversions.dtype is not None)
     with job.storage.unchanged():
-        result = job.build(job.rewrite(), Report())
-        return job.load_weights((job.in_float16(result, None) if dtype else result).model)
+        return job.finish(_converted(job), loads_weights=True)
+
+
+def _converted(job: Job) -> Result:
+    if job.options.conversions.dtype != "float16":
+        return job.rewritten()
+    from dbb_onnx.pipeline.halving import in_float16
+
+    return in_float16(job, job.rewritten())
 
 
 def optimize(
     model: ModelOrPath,
     output: str | os.PathLike[str] | None = None,
     *,
-    dtype: str | None = None,
-    strip: bool = False,
     explain: bool = False,
     load_weights: bool = True,
     verify: bool = True,
@@ -65,7 +66,7 @@ def optimize(
     tune: bool = False,
     threads: int = 0,
     tune_seconds: float = 60.0,
-    **options: Unpack[Keywords],
+    **options: Unpack[AllKeywords],
 ) -> Result:
     """Rewrite a model, verify the result and, given `output`, write it.
 
@@ -76,13 +77,13 @@ def optimize(
     `load_weights=False` saves memory where the returned model is not needed. `tune` times
     alternatives on one provider with `threads`, for about `tune_seconds` at most, and keeps the fastest.
 
-    `fix_shapes`, `from_tensors`, `to_tensors`, `freeze_weights` and `opset` change the model before it is rewritten;
-    `dtype` and `strip` change it afterwards.
+    `fix_shapes`, `fix_values`, `from_tensors`, `to_tensors`, `freeze_weights` and `rename` change the model's inputs
+    and outputs. `opset`, `strip` and `dtype`, with `keep_float32` and `float16_io`, change how it is stored.
 
     Raises `InputError` for bad input. Raises `VerificationError` if the result differs or, with `strict`, if
     anything went unchecked; nothing is written then.
     """
-    chosen = Options(options, dtype, strip)
+    chosen = Options(options)
     tuning = TuneOptions.checked(tune, several(providers), threads, tune_seconds, custom_ops)
     if tune and chosen.target.name != DEFAULT:
         raise InputError(
@@ -92,8 +93,8 @@ def optimize(
         raise InputError("Options for verification were given with verification turned off; drop one or the other.")
     settings = Settings.checked(providers, custom_ops, rtol, atol, strict, verify_seconds) if verify else None
 
-    job = Job(model, chosen, inputs)
-    job.check_weights(are_needed=verify or output is not None or dtype is not None)
+    job = Job(model, chosen, settings, explain, inputs)
+    job.check_weights(are_needed=verify or output is not None or chosen.conversions.dtype is not None)
     if output is not None:
         other_inputs = [
             Path(each) for each in (*listed(inputs), *several(custom_ops)) if isinstance(each, str | os.PathLike)
@@ -101,27 +102,23 @@ def optimize(
         check_output(Path(output), job.storage, other_inputs)
     with nullcontext() if output is None else job.storage.parking():
         with job.storage.unchanged():
-            result = job.rewrite_and_verify(settings, explain)
+            result = _converted(job)
             if tuning:
                 from dbb_onnx.tune.tuner import tuned
 
                 result = tuned(job, result, tuning, settings)
-            if load_weights and (output is None or not job.storage.data_files):
-                job.load_weights(result.model)
+            job.finish(result, load_weights and (output is None or not job.storage.data_files))
         job.write(result, output)
     return result
 
 
 def inspect(model: ModelOrPath, **options: Unpack[Keywords]) -> Report:
     """What `optimize` would merge, and what it would leave and why. Nothing is verified or written."""
-    job = Job(model, Options(options))
-    recorder = Recorder(job.options.all_passes, explain=True)
+    job = Job(model, Options(cast(AllKeywords, options), Keywords.__optional_keys__), explain=True)
     with job.storage.unchanged():
-        graph = job.rewrite(recorder)
-        if job.options.conversions != Conversions():
-            job.build(graph, recorder.report)
-    recorder.report.is_dry_run = True
-    return recorder.report
+        report = job.rewritten().report
+    report.is_dry_run = True
+    return report
 
 
 def verify(

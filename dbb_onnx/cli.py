@@ -51,20 +51,52 @@ def main() -> None:
     """
 
 
-def _shapes(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
-    shapes = {}
+def _pairs(values: tuple[str, ...], read: Callable[[str], Any], form: str, separators: str = "=") -> dict[str, Any]:
+    """Of the form NAME=VALUE. `read` raises `ValueError` for a value that it cannot take."""
+    pairs: dict[str, Any] = {}
     for value in values:
-        found = re.fullmatch(r"(?:(.+)[=:])?\s*[\[(]?(\d+(?:\s*[,xX]\s*\d+)*),?[\])]?\s*", value)
-        sizes = [int(size) for size in re.findall(r"\d+", found[2])] if found else [0]
-        if not (found and all(sizes)):
-            raise click.BadParameter(f"{value!r} is not of the form x=1,3,224,224.")
-        shapes[found[1] or ""] = sizes
-    return shapes
+        at = max(map(value.rfind, separators))
+        try:
+            name, found = value[: max(at, 0)], read(value[at + 1 :])
+        except ValueError:
+            raise click.BadParameter(f"{value!r} is not of the form {form}.") from None
+        if pairs.setdefault(name, found) != found:
+            raise click.BadParameter(f"{name or 'the input'!r} is given two values; give it one.")
+    return pairs
 
 
-_shape_option = partial(click.option, metavar="NAME=1,3,224,224", multiple=True, callback=_shapes)
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.strip().lstrip("[(").rstrip("])").removesuffix(",").split(",")]
+
+
+def _sizes(text: str) -> list[int | str]:
+    words = _words(re.sub(r"(?<=\d)\s*[xX]\s*(?=\d)", ",", text))
+    return [word if word == "?" or word.isidentifier() else int(word) for word in words]
+
+
+def _fixed_sizes(text: str) -> list[int | str]:
+    if not all(isinstance(size, int) and size > 0 for size in _sizes(text)):
+        raise ValueError
+    return _sizes(text)
+
+
+def _values(text: str) -> list[float]:
+    words = [{"true": "1", "false": "0"}.get(word.lower(), word) for word in _words(text)]
+    return [int(word) if re.fullmatch(r"[-+]?\d+", word) else float(word) for word in words]
+
+
+def _pair_option(
+    *names: str, metavar: str, read: Callable[[str], Any], separators: str = "=", help: str
+) -> Callable[[Command], Command]:
+    def callback(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+        return _pairs(values, read, metavar.replace("NAME", "x"), separators)
+
+    return click.option(*names, metavar=metavar, multiple=True, callback=callback, help=f"{help} Repeatable.")
+
+
+_shape_option = partial(_pair_option, metavar="NAME=1,3,224,224", separators="=:")
 _input_shape_option = _shape_option(
-    "--input-shape", "input_shapes", help="A size to work at; symbolic sizes stay symbolic. Repeatable."
+    "--input-shape", "input_shapes", read=_fixed_sizes, help="A size to work at; symbolic sizes stay symbolic."
 )
 _custom_ops_option = click.option(
     "--custom-ops", metavar="LIB", type=click.Path(), multiple=True, help="An operator library to load. Repeatable."
@@ -105,11 +137,18 @@ _rewrite_options = _together(
     _pass_option("--with", "extra", help="Add an optional pass. Repeatable."),
     click.option("--keep", metavar="TENSOR", multiple=True, help="Keep a tensor's name and value. Repeatable."),
     _input_shape_option,
-    _shape_option("--fix-shape", "fix_shapes", help="Fix an input's shape, or a named size as in batch=1. Repeatable."),
+    _shape_option(
+        "--fix-shape",
+        "fix_shapes",
+        read=_sizes,
+        help="Set an input's shape, or a named size as in batch=1. A name leaves a size open, and -1 as it is.",
+    ),
+    _pair_option("--fix-value", "fix_values", metavar="NAME=16000", read=_values, help="Make an input a constant."),
+    _pair_option("--rename", metavar="OLD=NEW", read=str, help="Rename an input or output."),
     click.option("--from", "from_tensors", metavar="TENSOR", multiple=True, help="Cut: a new input. Repeatable."),
     click.option("--to", "to_tensors", metavar="TENSOR", multiple=True, help="Cut: a new output. Repeatable."),
     click.option("--freeze-weights", is_flag=True, help="Treat initializers that are also inputs as constants."),
-    click.option("--opset", metavar="N", type=int, help="Convert to this opset first."),
+    click.option("--opset", metavar="N", type=int, help="Convert to this opset, newer or older."),
     _report_option("--json", "json_file", help="Write the report as JSON."),
     _report_option("--html", "html_file", help="Write the report as a page."),
     _quiet_option,
@@ -140,7 +179,9 @@ _verification_options = _together(
 @click.argument("model", type=click.Path(readable=False))
 @click.argument("output", type=click.Path(readable=False))
 @_rewrite_options
-@click.option("--dtype", type=click.Choice(["float16"]), help="Convert what can be; inputs and outputs stay.")
+@click.option("--dtype", metavar="[float16|float32]", help="Convert to float16 where that is safe, or back to float32.")
+@click.option("--keep-float32", metavar="NAME", multiple=True, help="A node or operator not to convert. Repeatable.")
+@click.option("--float16-io", is_flag=True, help="Convert the inputs and outputs to float16 too.")
 @click.option("--strip", is_flag=True, help="Drop doc strings and node metadata.")
 @click.option("--verify/--no-verify", default=True, help="Compare with the original before writing. Default: on.")
 @click.option("--strict", is_flag=True, help="Also fail if a region was wrong or anything could not be compared.")

@@ -14,7 +14,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, parser
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, parser
 
 from dbb_onnx.algebra.lazy import Array
 from dbb_onnx.errors import InputError
@@ -158,6 +158,13 @@ class Session:
         parts = self._session.get_provider_graph_assignment_info() if self._provider == "cuda" else ()
         on_cpu = (part for part in parts if part.ep_name != PROVIDERS["cuda"])
         return {(node.name, node.op_type) for part in on_cpu for node in part.get_nodes()} - self._size_arithmetic
+
+    def declarations(self) -> Iterator[ValueInfoProto]:
+        """Of the outputs that are tensors. It tells a scalar and an unknown rank alike, so those get no shape."""
+        for output in self._session.get_outputs():
+            if found := re.fullmatch(r"tensor\((\w+)\)", output.type):
+                dtype = TensorProto.DataType.Value(found[1].upper())
+                yield helper.make_tensor_value_info(output.name, dtype, output.shape or None)
 
     def close(self) -> None:
         """Let go of its files."""

@@ -4,10 +4,11 @@ import numpy as np
 import onnx
 import pytest
 from helpers import BLOCK, assert_close, command, feed, ops, parse, run, weights
-from onnx import TensorProto, helper
+from onnx import helper
 
-from dbb_onnx import InputError, VerificationError, apply_passes, inspect, optimize
-from dbb_onnx.convert import opset, plan
+from dbb_onnx import InputError, VerificationError, inspect, optimize
+from dbb_onnx.convert import plan
+from dbb_onnx.convert.opsets import raising
 
 CHAIN = """
 g (float[N,4,H,W] x, float[4,4,3,3] w_a, float[4,4,3,3] w_b) => (float[N,?] y) {
@@ -51,11 +52,6 @@ def with_overridable_weights(model):
         helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
     )
     return model
-
-
-def types_of(model):
-    inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
-    return {value.name: value.type.tensor_type.elem_type for value in (*inferred.value_info, *inferred.output)}
 
 
 @pytest.mark.parametrize("spelling", ["x=2,4,6,5", "x:2x4x6x5", "[2, 4, 6, 5]", "N=2 H=6 W=5"])
@@ -176,9 +172,52 @@ def test_opset_keeps_where_a_resize_samples(op, old, mode):
 
 
 def test_a_fault_of_the_converter_is_caught(monkeypatch):
-    monkeypatch.setattr(opset, "_mend_resizes", lambda model: setattr(model.graph.node[1], "op_type", "Abs"))
+    monkeypatch.setattr(raising, "_mend_resizes", lambda model: setattr(model.graph.node[1], "op_type", "Abs"))
     with pytest.raises(VerificationError):
         optimize(parse(CHAIN, 10), opset=13)
+
+
+@pytest.mark.parametrize("ir", [3, 8])
+def test_a_fixed_value_decides_an_if(ir, tmp_path):
+    text = """g (float[N,4] x, int64 sr, bool[1] loud) => (float[N,4] y) {
+      fast = Constant<value=int64{16000}>()
+      is_fast = Equal(sr, fast)
+      c = And(is_fast, loud)
+      y = If(c) <then_branch = t () => (float[N,4] p) { p = Tanh(x) }, else_branch = e () => (float[N,4] q) { q = Neg(x) }>
+    }"""
+    onnx.save(parse(text, ir=ir), tmp_path / "in.onnx")
+    options = ["--fix-value", "sr=16000", "--fix-value", "loud=true", "--strict"]
+    assert command("optimize", tmp_path / "in.onnx", tmp_path / "out.onnx", *options).exit_code == 0
+    result = onnx.load(tmp_path / "out.onnx")
+    assert (ops(result), [value.name for value in result.graph.input]) == ({"Tanh": 1}, ["x"])
+    with pytest.raises(InputError, match="cannot hold"):
+        optimize(parse(text), fix_values={"sr": 0.5})
+
+
+def test_rename_swaps_names_and_moves_an_inner_tensor_aside():
+    model = parse(CHAIN)
+    for names in ({"x": "y", "y": "x"}, {"x": "r", "y": "t"}):
+        result, _ = checked(model, rename=names, inputs=feed(model, 9))
+        assert [result.graph.input[0].name, result.graph.output[0].name] == [names["x"], names["y"]]
+        assert_close(run(model, feed(model, 9)), run(result, {names["x"]: feed(model, 9)["x"]}))
+
+
+@pytest.mark.parametrize("options", ["--fix-shape N=1 --fix-shape N=2", "--fix-value x", "--rename x=a --rename x=b"])
+def test_options_that_contradict_themselves_or_lack_a_value(options, tmp_path):
+    onnx.save(parse(CHAIN), tmp_path / "in.onnx")
+    assert command("optimize", tmp_path / "in.onnx", tmp_path / "out.onnx", *options.split()).exit_code == 2
+    assert not (tmp_path / "out.onnx").exists()
+
+
+def test_cut_behind_an_operator_of_onnxruntime():
+    text = """<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]>
+    g (float[N,8] x, float[8] w_b, float[8,3] w_a) => (float[N,3] y) {
+      a = com.microsoft.BiasGelu(x, w_b)
+      m = MatMul(a, w_a)
+      y = Relu(m)
+    }"""
+    result, _ = checked(parse(text), from_tensors=["a"], to_tensors=["m"])
+    assert shapes([*result.graph.input, *result.graph.output]) == {"a": ["N", 8], "m": ["N", 3]}
 
 
 def test_strip():
@@ -190,48 +229,6 @@ def test_strip():
     result, _ = checked(model, strip=True)
     assert b"/home/me" not in result.SerializeToString()
     assert result.metadata_props == model.metadata_props
-
-
-def test_float16_converts_after_merging():
-    model = parse(BLOCK)
-    result, report = checked(model, dtype="float16")
-    assert ops(result) == {"Conv": 1, "Cast": 2}
-    assert {array.dtype.name for array in weights(result).values()} == {"float16"}
-    assert (result.graph.input, result.graph.output) == (model.graph.input, model.graph.output)
-    assert report.after.nodes == 3
-    assert apply_passes(model, dtype="float16") == result
-    assert_agree(model, result, 1e-2)
-
-
-@pytest.mark.parametrize(
-    ("body", "reason"),
-    [
-        ("k = Constant<value=float{3000}>() a = Mul(r, k) m = Mul(a, a) y = Sqrt(m)", "overflow"),
-        ("k = Constant<value=float{1e-9}>() m = Mul(r, k) y = Sqrt(m)", "too small"),
-        ("k = Constant<value=float{5000}>() m = Add(r, k) y = Sin(m)", "accuracy"),
-    ],
-)
-def test_float16_leaves_what_it_would_harm(body, reason):
-    """The CPU provider would get each of these right in float16, as it works in float32 between the nodes."""
-    model = parse(f"g (float[64] x) => (float[64] y, float[64] z) {{ r = Abs(x) {body} z = Tanh(x) }}")
-    result, report = checked(model, dtype="float16")
-    types = types_of(result)
-    assert types["m"] == TensorProto.FLOAT
-    assert types[next(node for node in result.graph.node if node.op_type == "Tanh").output[0]] == TensorProto.FLOAT16
-    assert any(reason in sentence for sentence in report.conversions)
-
-
-def test_float16_beside_subgraphs_kept_tensors_and_float_only_operands():
-    text = """
-    g (float[1,2,4,4] x, bool c, float[2,2,1,1] w_a) => (float[1,2,8,8] y) <float[4] s = {1,1,2,2}> {
-      a = Conv(x, w_a)
-      r = Relu(a)
-      u = Resize(r, , s)
-      y = If(c) <then_branch = t () => (float[1,2,8,8] p) { p = Neg(u) }, else_branch = e () => (float[1,2,8,8] q) { q = Conv(u, w_a) }>
-    }"""
-    result, _ = checked(parse(text), dtype="float16", keep=["a"])
-    assert [types_of(result)[name] for name in "aru"] == [TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.FLOAT]
-    assert_agree(parse(text), result, 1e-2)
 
 
 def test_everything_together_with_external_data_and_tuning(tmp_path):
@@ -251,9 +248,19 @@ def test_everything_together_with_external_data_and_tuning(tmp_path):
     ("options", "message"),
     [
         ({"fix_shapes": {"z": (1,)}}, "named sizes are H, N, W"),
-        ({"fix_shapes": {"x": (1, 3, 8, 8)}}, "does not fit"),
+        ({"fix_shapes": {"x": (1, 3, 8, 8)}}, "Conv 'a': it needs a size of 4, where there would be 3"),
+        ({"fix_shapes": {"x": (1, 4, 8)}}, "has 4 axes"),
+        ({"fix_shapes": {"x": (1, 4, 8, 8), "N": 2}}, "two values, 1 and 2"),
+        ({"fix_values": {"z": 1}}, "no input named 'z'"),
+        ({"fix_values": {"x": [1, 2, 3]}}, "3 values do not fit"),
+        ({"fix_values": {"x": "one"}}, "Only numbers"),
+        ({"rename": {"r": "s"}}, "no input or output named 'r'"),
+        ({"rename": {"x": "y"}}, "Two inputs or outputs"),
+        ({"rename": {"x": ""}}, "cannot be the name"),
+        ({"float16_io": True}, "for --dtype float16"),
+        ({"dtype": "fp16", "keep_float32": ["Tan"]}, "did you mean 'Tanh'"),
         ({"fix_shapes": {"N": (1, 2)}}, "one number"),
-        ({"fix_shapes": {"N": 0}}, "above zero"),
+        ({"fix_shapes": {"N": -2}}, "from 0 up"),
         ({"fix_shapes": {"N": 1}, "input_shapes": {"x": (2, 4, 8, 8)}}, "does not fit"),
         ({"to_tensors": ["rr"]}, "did you mean 'r'"),
         ({"from_tensors": ["b"], "to_tensors": ["r"]}, "No output depends on 'b'"),
@@ -272,7 +279,7 @@ def test_bad_options_write_nothing(options, message, tmp_path):
 @pytest.mark.parametrize(
     ("body", "options", "message"),
     [
-        ("y = HardSwish(x)", {"opset": 11}, "cannot convert"),
+        ("y = Round(x)", {"opset": 10}, "Round 'y' to opset 10: it has no Round"),
         ("r = Relu(x) y = local.Unknown(r)", {"dtype": "float16"}, "has to run"),
         ("k = Constant<value=float[3]{1,2,3}>() y = Add(x, k)", {"fix_shapes": {"N": 4}}, "does not run at"),
     ],

@@ -21,7 +21,7 @@ class Baseline(Harness):
         self, first: Subject, feeds: Feeds, settings: Settings, provider: str, second: Subject | None = None
     ) -> None:
         super().__init__(provider, settings.custom_ops, *_conditions(first, second or first), settings.seconds)
-        self.first, self.feeds = first, feeds
+        self.first, self.feeds, self.retypes = first, feeds, bool(settings.asked_for)
         self.notes += feeds.notes + [f"{UNSUPPORTED_TYPES[dtype]} was run as float32" for dtype in sorted(self.widened)]
         self.own_on_cpu: set[str] = set()
         self._samples = self.enter_context(ThreadPoolExecutor(1)).submit(self._draw)

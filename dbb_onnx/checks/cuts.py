@@ -84,6 +84,11 @@ def _is_abrupt(node: NodeProto) -> bool:
     return rounds or node.op_type in ABRUPT
 
 
+def is_decision(node: NodeProto) -> bool:
+    """Whether its result jumps."""
+    return _is_abrupt(node) and node.op_type not in ("Sigmoid", "Softmax") and "Quantize" not in node.op_type
+
+
 def _abrupt(model: ModelProto) -> dict[str, list[NodeProto]]:
     found = defaultdict(list)
     for node in filter(_is_abrupt, model.graph.node):

@@ -52,6 +52,8 @@ class Feeds:
         self.tables = {name: {key: t.fact for key, t in uses.tables.items()} for name, uses in self.uses.items()}
         self.first_rows: dict[str, Array] = {}  # of its tables, that an input is to pick before any other
         self.left_out: Collection[Range] = ()  # unit noise takes their place
+        self.caches: dict[str, Array] = {}  # as the model itself fills them, to take the place of noise
+        self.halved: Collection[str] = ()  # inputs that the other model takes as float16
         self.sizes = InputSizes(graph, self.facts.keys() - context.input_shapes.keys())
         self._shapes = {name: context.input_shapes[name] for name in self.facts if name in context.input_shapes}
         self.notes: list[str] = []
@@ -106,10 +108,17 @@ class Feeds:
                 rows = np.flatnonzero(differs.reshape(len(differs), -1).any(1))
                 self.first_rows[name] = np.union1d(self.first_rows.get(name, rows), rows)
 
+    def narrow_as(self, other: "Feeds") -> None:
+        """To the inputs that a conversion to float16 was made for."""
+        self.left_out, self.caches, self.halved = other.left_out, other.caches, other.halved
+
     def make(self, trial: Trial) -> Feed:
         random = np.random.default_rng([list(Range).index(trial.values), trial.setting, trial.draw])
         trial = trial._replace(values=Range.UNIT) if trial.values in self.left_out else trial
-        return self.given[trial.given] | {name: self._generate(name, trial, random) for name in self.facts}
+        feed = self.given[trial.given] | {name: self._generate(name, trial, random) for name in self.facts}
+        return feed | {
+            name: feed[name].astype(np.float16).astype(feed[name].dtype) for name in self.halved if name in feed
+        }
 
     def _generate(self, name: str, trial: Trial, random: "np.random.Generator") -> Array:
         fact, uses, shape = self.facts[name], self.uses[name], self._shape(name, trial.sizes)
@@ -121,6 +130,9 @@ class Feeds:
             values: Array = random.uniform(*THOUSANDS, shape)
         elif name in self.settings[trial.setting]:
             values = np.full(shape, self.settings[trial.setting][name])
+        elif name in self.caches:
+            known = self.caches[name]
+            values = known[np.ix_(*(np.arange(size) % own for size, own in zip(shape, known.shape, strict=True)))]
         elif uses.rows:
             values = self._rows(name, prod(shape), random).reshape(shape)
         elif fact.dtype in REALS and self._is_knob(name):  # near one, since it may divide or set a length

@@ -15,10 +15,12 @@ from dbb_onnx import runtime
 from dbb_onnx.checks import portable
 from dbb_onnx.checks.cuts import ARRIVING
 from dbb_onnx.checks.given import Feed
+from dbb_onnx.checks.rounding import UNROUNDED
 from dbb_onnx.checks.stages import stages
 from dbb_onnx.files import protos
 from dbb_onnx.files.loading import Loader
 from dbb_onnx.files.storage import Storage
+from dbb_onnx.graph import REALS
 from dbb_onnx.graph.constants import RANDOM
 from dbb_onnx.report.record import Counts
 
@@ -38,6 +40,9 @@ class Harness(Loader):
 
     `widened` types run as float32. Random nodes that write one of `shared_names` draw alike in every model.
     """
+
+    room = 1  # how many times the usual size a model may have before it runs in stages
+    retypes = False  # the models may differ in the real types of their inputs and outputs, which come out as float32
 
     def __init__(
         self,
@@ -85,7 +90,9 @@ class Runner(ExitStack):
         if self._is_random:
             self.model = _seeded(self.model, harness.shared_names)
             harness.note("both models were given the same random draws")
-        self._stages = None if self._needs_pads else [model] if harness.deployment else stages(self.model, storage)
+        self._stages = (
+            None if self._needs_pads else [model] if harness.deployment else stages(self.model, storage, harness.room)
+        )
         self.kept: runtime.Session | None = None
         self.last_seconds = 0.0  # that a feed took
 
@@ -94,6 +101,7 @@ class Runner(ExitStack):
         if self.harness.is_stopped:
             raise CancelledError
         feeds = [portable.feed_as_float32(feed, self.harness.widened) for feed in feeds]
+        feeds = [portable.feed_as_declared(feed, self.model) if self.harness.retypes else feed for feed in feeds]
         if self._stages and not self._is_random:
             return self._run(self._stages, feeds, seconds)
         # A session's draws go on from run to run, and explicit pads hold at one size, so each feed gets its own.
@@ -128,6 +136,8 @@ class Runner(ExitStack):
         self.harness.seconds_left -= sum(spent)
         self.last_seconds = max(spent, default=0.0)
         outputs = [value.name for value in self.model.graph.output]
+        if self.harness.retypes:
+            outcomes = [portable.feed_as_float32(each, REALS) if isinstance(each, dict) else each for each in outcomes]
         return [{name: each[name] for name in outputs} if isinstance(each, dict) else each for each in outcomes]
 
     def _sessions(self, parts: list[ModelProto]) -> Iterator[tuple[ModelProto, runtime.Session]]:
@@ -163,7 +173,7 @@ def _seeded(model: ModelProto, shared_names: Collection[str]) -> ModelProto:
     """Nodes that write the same tensor in both models draw the same numbers."""
     copy = deepcopy(model)
     for node in (node for graph in protos.all_graphs(copy) for node in graph.node if _draws(node)):
-        name = node.output[0].removesuffix(ARRIVING)
+        name = node.output[0].removesuffix(ARRIVING).removesuffix(UNROUNDED)
         seed = zlib.crc32(name.encode() if name in shared_names else b"") % 2**20 + 1
         if all(attribute.name != "seed" for attribute in node.attribute):
             node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))

@@ -182,6 +182,11 @@ class InputSizes:
         yield sizes | {extent: 2 * sizes[extent] for extent in self.lengths[-1:]}
         yield from (sizes | {extent: each[extent] for extent in self.lengths} for each in self.search())
 
+    def emptied(self, dims: Iterable[Dim]) -> Sizes:
+        """The likeliest, but with these lengths at zero."""
+        lengths = (extent for extent in map(self._extent, dims) if extent in self.lengths)
+        return self._related(next(self._search()) | {extent: 0 for extent in lengths if extent})
+
     def batched(self, sizes: Sizes) -> Sizes:
         return sizes | {extent: sizes[extent] + 1 for extent in self.extents if extent.is_batch}
 

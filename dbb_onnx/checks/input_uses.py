@@ -22,12 +22,14 @@ class Uses:
     rows: int = 0  # of the shortest of them
     compared: list[float] = field(default_factory=list)  # the numbers that it is compared with
     divides: bool = False  # as a divisor does, or the step or frame of an STFT
+    grows_into: str = ""  # for a cache, the output that is this input with more positions
     mean: Array | float = 0.0  # of data that its first shift and scale would normalise
     spread: Array | float = 1.0
 
 
 def uses_of(graph: Graph, name: str) -> Uses:
     uses, pending = Uses(), [(graph, graph.tensors[name])]
+    uses.grows_into = _grown_output(graph, graph.tensors[name])
     for index, (where, tensor) in enumerate(pending):
         for node in dict.fromkeys(tensor.readers) if index < MOST_STEPS else ():
             if node.has_bodies:
@@ -45,6 +47,17 @@ def uses_of(graph: Graph, name: str) -> Uses:
             elif node.op in AFFINE_OPS and np.ndim(uses.mean) == 0 and (uses.mean, uses.spread) == (0, 1):
                 _note_normalisation(uses, node, graph.tensors[name])
     return uses
+
+
+def _grown_output(graph: Graph, cache: Tensor) -> str:
+    """The output of this graph that is a Concat which starts with a tensor, here or in a branch."""
+    results: list[Tensor] = []
+    for node in cache.readers[:MOST_STEPS]:
+        results += node.outputs if node.op == "Concat" and node.inputs[0] is cache else ()
+        for body in (body for body in graph.bodies(node) if node.op == "If" and cache.name in body.tensors):
+            inner = _grown_output(body, body.tensors[cache.name])
+            results += [own for own, value in zip(node.outputs, body.proto.output, strict=False) if value.name == inner]
+    return next((tensor.name for tensor in results if tensor.protected), "")
 
 
 def _note_table(uses: Uses, gather: Node) -> None:

@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from dbb_onnx.algebra import Array, guess
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import Graph, InputShapes
+from dbb_onnx.graph import REALS, Graph, InputShapes
 from dbb_onnx.graph.windows import read_window
 
 # The CPU provider has a Conv for neither.
@@ -34,7 +34,14 @@ def as_float32(model: ModelProto, storage: Storage, types: Collection[int]) -> M
 
 def feed_as_float32(feed: Mapping[str, Array], types: Collection[int]) -> dict[str, Array]:
     dtypes = [helper.tensor_dtype_to_np_dtype(dtype) for dtype in types]
-    return {name: array.astype(np.float32) if array.dtype in dtypes else array for name, array in feed.items()}
+    wanted = {name for name, array in feed.items() if isinstance(array, np.ndarray) and array.dtype in dtypes}
+    return {name: array.astype(np.float32, copy=False) if name in wanted else array for name, array in feed.items()}
+
+
+def feed_as_declared(feed: Mapping[str, Array], model: ModelProto) -> dict[str, Array]:
+    types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+    reals = {name: helper.tensor_dtype_to_np_dtype(dtype) for name, dtype in types.items() if dtype in REALS}
+    return {name: array.astype(reals[name], copy=False) if name in reals else array for name, array in feed.items()}
 
 
 def has_same_with_dilation(node: NodeProto) -> bool:

@@ -177,6 +177,7 @@ class RegionCheck:
         self._seen: set[Hashable] = set()
         self._opsets: Sequence[OperatorSetIdProto] = ()
         self._checked, self._unchecked = 0, dict[str, str]()
+        self._passed = 0  # in the runs of the driver that have ended
         self._wrong: list[tuple[str, str]] = []
 
     def add(self, graph: Graph, rewrites: Sequence[Rewrite]) -> None:
@@ -201,8 +202,9 @@ class RegionCheck:
         self._flush()
         wrong, verification = self._wrong, self.verification
         if not wrong:
-            verification.regions_checked = self._checked + len({fault.tensor for fault in verification.faults})
-            verification.regions_not_checked = self._unchecked
+            self._passed += self._checked
+            verification.regions_checked = self._passed + len({fault.tensor for fault in verification.faults})
+            verification.regions_not_checked |= self._unchecked
         self._checked, self._unchecked, self._wrong, self._seen = 0, {}, [], set()
         return wrong
 

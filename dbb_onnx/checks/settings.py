@@ -83,3 +83,6 @@ class Settings(NamedTuple):
         known = {*types, *self.asked_for} & _RTOL.keys()
         default = max((_RTOL[dtype] for dtype in known), default=_RTOL[TensorProto.FLOAT])
         return Tolerance(default if self.rtol is None else self.rtol, self.atol or 0.0)
+
+
+ON_THE_CPU = Settings(["cpu"], (), None, None, False, SECONDS)  # for what has to run even where nothing is verified

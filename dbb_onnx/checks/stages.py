@@ -17,9 +17,9 @@ WHOLE_BYTES = 2 * STAGE_BYTES  # stages are loaded anew for each run, which a mo
 PASSABLE = READABLE - {TensorProto.BFLOAT16}  # between sessions, as NumPy arrays
 
 
-def stages(model: ModelProto, storage: Storage) -> list[ModelProto]:
+def stages(model: ModelProto, storage: Storage, room: int = 1) -> list[ModelProto]:
     """Each reads inputs of the model and outputs of earlier stages. Together they give all the model's outputs."""
-    if sum(byte_size(tensor) for tensor in model.graph.initializer if is_external(tensor)) <= WHOLE_BYTES:
+    if sum(byte_size(tensor) for tensor in model.graph.initializer if is_external(tensor)) <= room * WHOLE_BYTES:
         return [model]
     graph = Graph.of(model, storage)
     given = [graph.tensors[value.name] for value in model.graph.input]

@@ -8,7 +8,6 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from dbb_onnx import runtime
-from dbb_onnx.algebra import Array
 from dbb_onnx.checks import cuts
 from dbb_onnx.checks.baseline import Baseline, check_size
 from dbb_onnx.checks.compare import Verdict, arrays_in, compare, worst
@@ -16,6 +15,7 @@ from dbb_onnx.checks.control import STEPS, Control
 from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import Feed, required_inputs
 from dbb_onnx.checks.harness import Outcome, Runner, Subject, Values
+from dbb_onnx.checks.rounding import as_on_a_gpu
 from dbb_onnx.checks.settings import Settings, Tolerance
 from dbb_onnx.checks.stretches import Stretches
 from dbb_onnx.checks.trials import Sample, one_of_each_size
@@ -80,6 +80,8 @@ class _Comparer:
         for sample in samples:
             sample.feed.update({name: sample.expected.pop(name) for name in handed})
         found = self._run(self.second, [sample.feed for sample in samples])
+        if self._rounds_less_than_a_gpu() and not any(isinstance(each, runtime.RunError) for each in found):
+            samples, found = self._with_gpu_rounding(samples, found)
         for op in sorted(self.harness.on_cpu - self.harness.own_on_cpu):
             detail = "runs on the CPU, where the original has no such operator"
             self.comparison.mismatches.append(Mismatch(op, self.comparison.provider, inf, detail))
@@ -97,6 +99,21 @@ class _Comparer:
             if self.harness.feeds.facts and values_matter and has_agreed and self._is_stuck(name, samples):
                 verdict = self._behind_saturation(name, samples)
             self._record(name, verdict)
+
+    def _rounds_less_than_a_gpu(self) -> bool:
+        is_half = TensorProto.FLOAT16 in self.second.counts.types - self.first.counts.types
+        return is_half and self.comparison.provider == "cpu"
+
+    def _with_gpu_rounding(self, samples: list[Sample], found: list[Outcome]) -> tuple[list[Sample], list[Outcome]]:
+        """Each sample once more. From now on, the second model is the one that rounds so."""
+        rounding = self.second._replace(model=as_on_a_gpu(self.second.model, self.second.storage))
+        again = self._run(rounding, [sample.feed for sample in samples])
+        if errors := [each for each in again if type(each) is runtime.RunError]:
+            self.harness.miss(f"the rounding of a GPU, as the model does not run with it: {errors[0]}")
+            return samples, found
+        self.second = rounding
+        self.harness.note("float16 was also rounded after every node, as on a GPU")
+        return samples * 2, found + again
 
     def _run(self, subject: Subject, feeds: Sequence[Feed], model: ModelProto | None = None) -> list[Outcome]:
         with Runner(self.harness, model or subject.model, subject.storage, subject.tf32) as runner:
@@ -192,7 +209,7 @@ class _Comparer:
         ours = self._run(self.first, feeds, cuts.exposing(self.first.model, [cut.first]))
         theirs = self._run(self.second, feeds, cuts.exposing(self.second.model, [cut.second]))
         pairs = [
-            (a[cut.first], _widened(b[cut.second], a[cut.first]))
+            (a[cut.first], b[cut.second])
             for a, b in zip(ours, theirs, strict=True)
             if isinstance(a, dict) and isinstance(b, dict)
         ]
@@ -206,11 +223,6 @@ def _has_same_arithmetic(first: Subject, second: Subject) -> bool:
     """Then only the shapes that they declare can differ."""
     parts = attrgetter("opset_import", "graph.node", "functions", "graph.initializer", "graph.sparse_initializer")
     return first.storage is second.storage and not second.tf32 and parts(first.model) == parts(second.model)
-
-
-def _widened(found: Array, expected: Array) -> Array:
-    """Inside a model that was converted, a tensor may have become float16."""
-    return found.astype(expected.dtype) if found.dtype == np.float16 else found
 
 
 def _pardoned(verdicts: Verdicts) -> Verdicts:

@@ -4,12 +4,16 @@
 """
 
 from collections.abc import Collection, Sequence
+from contextlib import closing, suppress
 from difflib import get_close_matches
 
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 
+from dbb_onnx import runtime
+from dbb_onnx.checks.cuts import exposing
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
+from dbb_onnx.files.loading import Loader
 from dbb_onnx.graph import Graph
 
 
@@ -27,9 +31,10 @@ def cut(graph: Graph, starts: Sequence[str], ends: Sequence[str]) -> ModelProto:
     lists = {"node", "input", "output", "initializer", "sparse_initializer", "value_info", "quantization_annotation"}
     part, inner = model.graph, needed - set(starts)
     protos.copy_fields(whole, part, lists)
-    part.input.extend(_declaration(graph, name) for name in starts)
+    told = _as_onnxruntime_tells(graph, [*starts, *ends])
+    part.input.extend(told.get(name) or _declaration(graph, name) for name in starts)
     part.input.extend(value for value in whole.input if value.name in inner)
-    part.output.extend(_declaration(graph, name) for name in ends)
+    part.output.extend(told.get(name) or _declaration(graph, name) for name in ends)
     part.value_info.extend(value for value in whole.value_info if value.name in inner and value.name not in ends)
     part.sparse_initializer.extend(each for each in whole.sparse_initializer if each.values.name in inner)
     part.quantization_annotation.extend(each for each in whole.quantization_annotation if each.tensor_name in needed)
@@ -60,6 +65,19 @@ def _needed(graph: GraphProto, starts: Collection[str], ends: Sequence[str]) -> 
             if name in makers and name not in starts:
                 pending += [*makers[name].input, *protos.captured_names(makers[name])]
     return needed
+
+
+def _as_onnxruntime_tells(graph: Graph, names: Sequence[str]) -> dict[str, ValueInfoProto]:
+    """For tensors whose rank we do not know, as behind its own operators."""
+    declared = {value.name for value in (*graph.proto.input, *graph.proto.output)}
+    if not (unknown := [name for name in names if name not in declared and graph.tensors[name].fact.shape is None]):
+        return {}
+    exposed = exposing(graph.context.model, unknown)
+    with suppress(runtime.RunError), Loader() as loader:
+        model, folder = loader.enter_context(loader.loadable(exposed, graph.context.storage))
+        with closing(runtime.Session(model, data_folder=folder)) as session:
+            return {value.name: value for value in session.declarations() if value.name in unknown}
+    return {}
 
 
 def _declaration(graph: Graph, name: str) -> ValueInfoProto:

@@ -12,6 +12,14 @@ def overridable(model: ModelProto) -> int:
     return len(model.graph.input) - len(required_inputs(model)) if model.ir_version > 3 else 0
 
 
+def with_plain_constants(model: ModelProto) -> ModelProto:
+    """In place: at an IR version at which a constant need not be listed as an input."""
+    if model.ir_version > 3:
+        return model
+    model.ir_version = 4
+    return frozen(model)
+
+
 def frozen(model: ModelProto) -> ModelProto:
     if not overridable(model):
         return model

@@ -115,6 +115,20 @@ def _kernels(nodes: Sequence[Node]) -> int:
     return sum(node.op in KERNEL_OPS for node in nodes)
 
 
+def joined(reports: Sequence[Report]) -> Report:
+    """The reports of runs that went on from one another, as one."""
+    *earlier, last = reports or [Report()]
+    for report in reversed(earlier):
+        last.before, last.changes, last.tidied = (
+            report.before,
+            report.changes + last.changes,
+            report.tidied + last.tidied,
+        )
+        last.replacements = chained(report.replacements | last.replacements)
+        last.dense_blocks = report.dense_blocks
+    return last
+
+
 def chained(replacements: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
     """A replacement may have been replaced in turn. Leave the input's nodes, each with the output's."""
     final: dict[str, tuple[str, ...]] = {}

@@ -1,6 +1,6 @@
 """Walking and copying ONNX messages."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
@@ -94,18 +94,32 @@ def captured_names(node: NodeProto) -> list[str]:
     return list(dict.fromkeys(name for body in found for name in free_names(body))) if found else []
 
 
-def renamed(nodes: Iterable[NodeProto], rename: Callable[[str], str]) -> list[NodeProto]:
+def renamed(nodes: Iterable[NodeProto], new_name: Callable[[str], str]) -> list[NodeProto]:
     """Copies in which every tensor has another name, in their subgraphs too."""
     holder = GraphProto(node=nodes)
-    for graph in graphs_in(holder):
+    _rename_all(holder, new_name)
+    return list(holder.node)
+
+
+def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """In place, and in its subgraphs too."""
+    if names:
+        _rename_all(graph, lambda name: names.get(name, name))
+
+
+def _rename_all(top: GraphProto, new_name: Callable[[str], str]) -> None:
+    for graph in graphs_in(top):
         assert isinstance(graph, GraphProto)
         sparse = [tensor.values for tensor in graph.sparse_initializer]
         for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
-            value.name = rename(value.name)  # type: ignore[attr-defined]
+            value.name = new_name(value.name)  # type: ignore[attr-defined]
+        for annotation in graph.quantization_annotation:
+            annotation.tensor_name = new_name(annotation.tensor_name)
+            for entry in annotation.quant_parameter_tensor_names:
+                entry.value = new_name(entry.value)
         for node in graph.node:
             for side in (node.input, node.output):
-                side[:] = [name and rename(name) for name in side]
-    return list(holder.node)
+                side[:] = [name and new_name(name) for name in side]
 
 
 def copy_fields(source: Message, target: Message, skip: Collection[str]) -> None:

@@ -26,6 +26,10 @@ def roles(node: Node) -> list[Roles]:
     return [*found, *([MIXED] * len(tensor.fact.shape or ()) for tensor in node.operands[len(found) :])]
 
 
+def is_tabled(node: Node) -> bool:
+    return node.op in _TABLE
+
+
 def works_on_rows(node: Node) -> bool:
     """Whether it does the same to each row, where the rows lie along all axes but the last."""
     rows = list(range(len(node.outputs[0].fact.shape or ()) - 1))

@@ -24,7 +24,10 @@ class Context:
         keep: Collection[str] = (),
         input_shapes: InputShapes | None = None,
         target: Target | None = None,
+        has_zeros: bool = False,
     ) -> None:
+        """Unless it `has_zeros`, an input's size of 0 is taken as unknown, which some exporters mean by it."""
+        self.has_zeros = has_zeros
         self.model, self.storage, self.target = model, storage, target or Target()
         self.opset = protos.opset(model)
         self.inference = Inference(self.opset, storage)

@@ -84,14 +84,17 @@ def declared(declaration: TypeProto) -> tuple[int, list[int | None] | None]:
     return tensor.elem_type, [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
 
 
-def input_fact(declaration: TypeProto, likely: Sequence[int] = ()) -> Fact:
+def input_fact(declaration: TypeProto, likely: Sequence[int] = (), has_zeros: bool = False) -> Fact:
     """Each symbolic axis gets a symbol of its own: runtimes do not hold equal names to equal sizes."""
     dtype, dims = declared(declaration)
     if dims is None and not likely:
         return Fact(dtype)
     dims = [None] * len(likely) if dims is None else dims
     sizes = zip(dims, likely or likely_shape(dims), strict=True)
-    return Fact(dtype, tuple(dim or input_size(size) for dim, size in sizes))
+    shape = [dim or input_size(size) for dim, size in sizes]
+    for axis, dim in enumerate(declaration.tensor_type.shape.dim if has_zeros else ()):
+        shape[axis] = 0 if dim.HasField("dim_value") and not dim.dim_value else shape[axis]
+    return Fact(dtype, tuple(shape))
 
 
 def likely_shape(dims: Sequence[int | None]) -> tuple[int, ...]:

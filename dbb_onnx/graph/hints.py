@@ -15,7 +15,7 @@ def infer_with_hints(nodes: Sequence[Node], tensors: Iterable[Tensor], infer: Ca
     for node in nodes:
         if node.inputs and (data := node.inputs[0]).fact.shape is None and (rank := _rank(node)):
             data.fact = told[data] = Fact(data.fact.dtype, (unknown(1), *(unknown() for _ in range(rank - 1))))
-        if found := _channels(node):
+        if found := channels_by_weight(node):
             data, dtype = node.inputs[0], node.inputs[1].fact.dtype
             channels[data.fact.dims[found[0]]] = found[1], dtype
             data.fact = told[data] = with_size(Fact(data.fact.dtype or dtype, data.fact.shape), *found)
@@ -51,7 +51,7 @@ def _rank(node: Node) -> int:
     return 0
 
 
-def _channels(node: Node) -> tuple[int, int] | None:
+def channels_by_weight(node: Node) -> tuple[int, int] | None:
     """If the channels of a node's input are symbolic: their axis, and their number according to its weight."""
     if node.op not in ("Conv", "ConvTranspose", "BatchNormalization", "Gemm", "MatMul") or node.arity < 2:
         return None

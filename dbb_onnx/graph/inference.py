@@ -19,6 +19,7 @@ from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import onnx_inference, operators
 from dbb_onnx.graph.concrete import demands
 from dbb_onnx.graph.constants import MISFITS, NEVER_FOLDED, evaluator, is_quick
+from dbb_onnx.graph.contrib import contrib_facts, is_contrib
 from dbb_onnx.graph.facts import INDICES, PLAIN, READABLE, SMALL, Fact, of_rank
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 from dbb_onnx.graph.numpy_ops import NUMPY_OPS
@@ -51,8 +52,8 @@ class Inference:
         return Fact(tensor.data_type, shape, Lazy(self.storage.read, tensor, keep=prod(shape) <= SMALL))
 
     def outputs(self, node: Node) -> list[Fact]:
-        if node.is_custom or node.has_bodies:
-            return [UNKNOWN] * len(node.outputs)
+        if node.is_custom or node.has_bodies or is_contrib(node):
+            return contrib_facts(node)
         if node.obstacle:
             self._check_arity(node)
             return [UNKNOWN] * len(node.outputs)

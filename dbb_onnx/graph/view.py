@@ -80,7 +80,7 @@ class Graph:
                 fact = self._given.get(value.name, UNKNOWN)
                 self._define(value.name).fact = Fact(fact.dtype or declared(value.type)[0], fact.shape)
             else:
-                self._define(value.name).fact = input_fact(value.type, likely[value.name])
+                self._define(value.name).fact = input_fact(value.type, likely[value.name], context.has_zeros)
             # Up to IR 3 every initializer is listed as an input, and is a constant all the same.
             if context.model.ir_version > 3 or self.outer:
                 overridable.add(value.name)
@@ -104,7 +104,7 @@ class Graph:
                 likely = [
                     ROOMY * int(least(dim)) if guess(dim) < least(dim) else guess(dim) for dim in shapes[value.name]
                 ]
-                self.tensors[value.name].fact = input_fact(value.type, likely)
+                self.tensors[value.name].fact = input_fact(value.type, likely, self.context.has_zeros)
             self.infer_all()
 
     def _read_nodes(self) -> None:

@@ -1,7 +1,8 @@
-"""One model on its way through the steps that the API's functions share: read, rewrite, verify, write."""
+"""One model on its way through the steps that the API's functions share: read, rewrite, convert, verify, write."""
 
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
@@ -9,25 +10,27 @@ from typing import NamedTuple
 from onnx import ModelProto, TensorProto
 
 from dbb_onnx.checks.baseline import Baseline
-from dbb_onnx.checks.feeds import Feeds, Range
-from dbb_onnx.checks.given import Inputs, fixed_in_second, named, read_inputs
+from dbb_onnx.checks.feeds import Feeds
+from dbb_onnx.checks.given import Inputs, named, read_inputs
 from dbb_onnx.checks.harness import Subject
 from dbb_onnx.checks.regions import RegionCheck
-from dbb_onnx.checks.settings import SECONDS, Settings
+from dbb_onnx.checks.settings import ON_THE_CPU, Settings
 from dbb_onnx.checks.stages import WHOLE_BYTES
 from dbb_onnx.checks.whole import compare_models
+from dbb_onnx.convert.interface import rename
 from dbb_onnx.convert.plan import Prepared
-from dbb_onnx.convert.shapes import declare_outputs
+from dbb_onnx.convert.sizes.fixing import declare_outputs
 from dbb_onnx.convert.strip import strip
 from dbb_onnx.errors import InputError, VerificationError
 from dbb_onnx.explain.census import count
-from dbb_onnx.explain.recorder import Recorder
+from dbb_onnx.explain.recorder import Recorder, joined
 from dbb_onnx.files import protos
 from dbb_onnx.files.reading import ModelOrPath, open_model
 from dbb_onnx.files.storage import is_external
 from dbb_onnx.files.writing import save, serialized_size
 from dbb_onnx.graph import Context, Graph
 from dbb_onnx.graph.annotation import annotate
+from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.cleanup.declarations import ANNOTATE
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.pipeline.options import Options
@@ -43,20 +46,33 @@ class Result(NamedTuple):
 
 
 class Job:
-    def __init__(self, model: ModelOrPath, options: Options, inputs: Inputs | None = None) -> None:
-        self.options = options
+    """Without `settings` nothing is verified. `explain` is None where no report is wanted."""
+
+    def __init__(
+        self,
+        model: ModelOrPath,
+        options: Options,
+        settings: Settings | None = None,
+        explain: bool | None = None,
+        inputs: Inputs | None = None,
+    ) -> None:
+        self.options, self.settings, self._explain, self._verification = options, settings, explain, Verification()
+        self._check = RegionCheck(settings, self._verification) if settings else None
+        self._reports: list[Report] = []  # of each run of the driver
+        self.shapes: dict[str, Sequence[int]] = {}
+        self.asked_for = frozenset([TensorProto.FLOAT] if options.conversions.dtype == "float32" else [])
+        self._feeds: Feeds | None = None
+        self._has_zeros = False
         self.original, self.storage = open_model(model)
         with self.storage.unchanged():
-            self.prepared = Prepared(self.original, self.storage, options.conversions)
-        self.source = self.prepared.model
-        self.given = read_inputs(inputs, self.source)
-        self.feeds: Feeds | None = None
-        self._too_wide: set[Range] = set()
-        self._is_in_float16 = False
-        self.shapes = {
-            **named(options.input_shapes, self.source),
-            **{name: array.shape for name, array in self.given[0].items()},
-        }
+            self.prepared = Prepared(
+                self.original, self.storage, options.conversions, settings or ON_THE_CPU, self._merged
+            )
+        self.source, self._has_zeros = self.prepared.model, self.prepared.has_zeros
+        samples = read_inputs(inputs, self.source)
+        self.given = [{name: each[name] for name in each if name not in self.prepared.values} for each in samples]
+        self.shapes |= named(options.input_shapes, self.source)
+        self.shapes |= {name: array.shape for name, array in self.given[0].items()}
 
     def check_weights(self, are_needed: bool) -> None:
         if self.storage.is_complete:
@@ -66,39 +82,61 @@ class Job:
         log.warning("Weights in external files are not loaded, so their nodes stay as they are; pass the model's path.")
 
     def view(self, model: ModelProto) -> Graph:
-        return Graph(model.graph, Context(model, self.storage, self.options.keep, self.shapes, self.options.target))
-
-    def rewrite(
-        self, recorder: Recorder | None = None, check: RegionCheck | None = None, first: Graph | None = None
-    ) -> Graph:
-        """`first` is a view of the source, if there is one already."""
-        unused = [first] if first else []
-
-        def read() -> Graph:
-            return unused.pop() if unused else self.view(self.source)
-
         options = self.options
-        graph = Driver(options.passes, check, recorder, lowerings=options.target.lowerings, users=options.users).run(
-            read
-        )
-        if recorder:
-            if self.source is not self.original:
-                recorder.report.before = count(Graph(self.original.graph, self._context_of(self.original)))
-            recorder.report.before.file_bytes = self._input_bytes()
+        context = Context(model, self.storage, options.keep, self.shapes, options.target, self._has_zeros)
+        return Graph(model.graph, context)
+
+    @property
+    def feeds(self) -> Feeds:
+        self._feeds = self._feeds or Feeds(self.view(self.source), self.given)
+        return self._feeds
+
+    def rewritten(self) -> Result:
+        """Verified, and not yet in float16, whose tolerance would hide a wrong rewrite."""
+        graph, wanted = self.view(self.source), self.options.conversions
+        if wanted.keep_float32:
+            from dbb_onnx.convert.float16.choice import check_names
+
+            check_names(graph, wanted.keep_float32)
+        with self._head_start(graph) as early:
+            graph = self._run(graph, self.options.passes, is_main=True)
+            if wanted.opset and wanted.opset < graph.context.opset:
+                from dbb_onnx.convert.opsets.lowering import lowered
+
+                graph = self._run(self.view(lowered(graph.to_model(), self.storage, wanted.opset)), self.options.passes)
+            result = self._built(graph)
+            self.verify(result, early)
+        return result
+
+    def _head_start(self, graph: Graph) -> AbstractContextManager[Baseline | None]:
+        """The original runs while it is rewritten, unless both at once would take too much memory."""
+        if not self.settings or self.source is not self.original:
+            return nullcontext()
+        self._feeds = Feeds(graph, self.given)
+        if "cpu" not in self.settings.providers or self.storage.size > WHOLE_BYTES:
+            return nullcontext()
+        return Baseline(Subject(self.original, self.storage, graph.memo(count)), self._feeds, self.settings, "cpu")
+
+    def _run(self, graph: Graph, passes: Sequence[Pass], is_main: bool = False) -> Graph:
+        options, model, unused = self.options, graph.context.model, [graph]
+        recorder = None if self._explain is None else Recorder(options.all_passes, self._explain)
+        lowerings = options.target.lowerings if passes is options.passes else ()
+        driver = Driver(passes, self._check, recorder, lowerings=lowerings, users=options.users if is_main else ())
+        graph = driver.run(lambda: unused.pop() if unused else self.view(model))
+        self._reports += [recorder.report] if recorder else []
         return graph
 
-    def _input_bytes(self) -> int:
-        return self.storage.size or serialized_size(self.original)
+    def _merged(self, model: ModelProto) -> ModelProto:
+        return self._run(self.view(model), [each for each in self.options.passes if not each.beyond_blocks]).to_model()
 
-    def _context_of(self, model: ModelProto) -> Context:
-        """For the original or a reference, which is looked at with the sizes of the model that is rewritten."""
-        inputs = {value.name for value in model.graph.input}
-        shapes = {**fixed_in_second(model, self.prepared.whole), **self.shapes}
-        return Context(model, self.storage, input_shapes={name: shapes[name] for name in shapes if name in inputs})
-
-    def build(self, graph: Graph, report: Report) -> Result:
-        model, wanted = graph.to_model(), self.options.conversions
-        if wanted.fix_shapes or wanted.from_tensors or wanted.to_tensors:
+    def _built(self, graph: Graph) -> Result:
+        model, wanted, report = graph.to_model(), self.options.conversions, joined(self._reports)
+        if self._reports and self.source is not self.original:
+            report.before = count(self._view_of_reference(self.original))
+            report.before.multiply_adds = count(self._view_of_reference(self.prepared.whole)).multiply_adds
+        report.before.file_bytes = self._input_bytes() if self._reports else None
+        report.verification = self._verification if self.settings else None
+        if wanted.fix_shapes or wanted.fix_values or wanted.from_tensors or wanted.to_tensors:
             declare_outputs(model, graph)
         if ANNOTATE in self.options.passes:
             annotate(graph, model.graph, lambda: (self._input_bytes(), serialized_size(model)))
@@ -107,83 +145,65 @@ class Job:
             report.conversions.append(f"Stripped {strip(model):,} bytes of doc strings and node metadata.")
         return Result(model, report)
 
-    def rewrite_and_verify(self, settings: Settings | None, explain: bool) -> Result:
-        recorder, verification = Recorder(self.options.all_passes, explain), Verification()
-        graph = self.view(self.source)
-        with self._head_start(graph, settings) if settings else nullcontext() as early:
-            graph = self.rewrite(recorder, RegionCheck(settings, verification) if settings else None, graph)
-            result = self.build(graph, recorder.report)
-            result.report.verification = verification if settings else None
-            self._verify(result, settings, early)  # before float16, whose tolerance would hide a wrong rewrite
-        if self.options.conversions.dtype:
-            result = self.in_float16(result, settings)
-            self._verify(result, settings)
-        return result
+    def _input_bytes(self) -> int:
+        return self.storage.size or serialized_size(self.original)
 
-    def _head_start(self, graph: Graph, settings: Settings) -> AbstractContextManager[Baseline | None]:
-        """The original runs while it is rewritten, unless both at once would take too much memory."""
-        self.feeds = Feeds(graph, self.given)
-        if self.source is not self.original or "cpu" not in settings.providers or self.storage.size > WHOLE_BYTES:
-            return nullcontext()
-        return Baseline(Subject(self.original, self.storage, graph.memo(count)), self.feeds, settings, "cpu")
+    def _view_of_reference(self, model: ModelProto) -> Graph:
+        """It is looked at with the sizes of the model that is rewritten, unless its own fixed ones were changed."""
+        values = {name: array.shape for name, array in self.prepared.values.items()}
+        inputs = (
+            {value.name for value in model.graph.input}
+            if model is not self.original or self.prepared.whole is model
+            else ()
+        )
+        shapes = {name: shape for name, shape in (self.shapes | values).items() if name in inputs}
+        return Graph(model.graph, Context(model, self.storage, input_shapes=shapes, has_zeros=self._has_zeros))
 
-    def in_float16(self, result: Result, settings: Settings | None) -> Result:
-        from dbb_onnx.convert.precision import to_float16
-
-        settings = settings or Settings(["cpu"], (), None, None, False, SECONDS)
-        model, sentences, self._too_wide = to_float16(self.view(result.model), self._source_feeds(), settings)
-        self._is_in_float16 = True
-        result.report.conversions += sentences
-        result.report.after = count(self.view(model))
-        return Result(model, result.report)
-
-    def _source_feeds(self) -> Feeds:
-        return self.feeds or Feeds(self.view(self.source), self.given)
-
-    def _verify(self, result: Result, settings: Settings | None, early: Baseline | None = None) -> None:
-        if settings and (verification := result.report.verification):
-            verification.comparisons = self.compare(result, settings, early=early)
-            if failure := verification.failure(settings.strict):
-                raise VerificationError(failure, verification)
+    def verify(self, result: Result, early: Baseline | None = None) -> None:
+        if self.settings:
+            self._verification.comparisons = self.compare(result, self.settings, early=early)
+            if failure := self._verification.failure(self.settings.strict):
+                raise VerificationError(failure, self._verification)
 
     def compare(
         self, result: Result, settings: Settings, tf32: bool = False, early: Baseline | None = None
     ) -> list[Comparison]:
         """With the first reference that runs."""
         log.info("Verifying the whole model")
-        if self._is_in_float16:
-            settings = settings._replace(asked_for=frozenset([TensorProto.FLOAT16]))
+        settings, prepared = settings._replace(asked_for=self.asked_for), self.prepared
         second = Subject(result.model, self.storage, result.report.after, tf32)
-        for model, handed, note, gap in self.prepared.references(list(self.shapes)):
+        for model, handed, note, gap in prepared.references(list(self.shapes)):
             if model is self.original is self.source:
-                counts, feeds = result.report.before, self._source_feeds()
+                counts, feeds = result.report.before, self.feeds
             else:
-                graph = Graph(model.graph, self._context_of(model))
-                counts, feeds = count(graph), Feeds(graph, self.given)
-            feeds.left_out = self._too_wide
+                graph = self._view_of_reference(model)
+                counts, feeds = count(graph), Feeds(graph, [sample | prepared.values for sample in self.given])
+                feeds.narrow_as(self._feeds or feeds)
             comparisons = compare_models(Subject(model, self.storage, counts), second, settings, feeds, handed, early)
             if any(each.compared or each.mismatches for each in comparisons):
                 for each in comparisons:
-                    each.notes += filter(None, [note])
-                    each.gaps += filter(None, [gap])
+                    each.notes += filter(None, [note, *prepared.notes])
+                    each.gaps += filter(None, [gap, *prepared.gaps])
                 return comparisons
         self._check_fixed_sizes(comparisons[0], result.report.before, settings)
         return comparisons
 
     def _check_fixed_sizes(self, failed: Comparison, counts: Counts, settings: Settings) -> None:
         """If the original runs, but not at the sizes to fix, the result would not run at all."""
-        reason = next(iter(failed.not_compared.values()), "")
-        if self.options.conversions.fix_shapes and reason.startswith("the original does not"):
+        reason, wanted = next(iter(failed.not_compared.values()), ""), self.options.conversions
+        if (wanted.fix_shapes or wanted.fix_values) and reason.startswith("the original does not"):
             original = Subject(self.original, self.storage, counts)
             feeds = Feeds(Graph.of(self.original, self.storage))
             if compare_models(original, original, settings, feeds)[0].compared:
                 cause = reason.partition(": ")[2].rpartition("; ")[0].rstrip(".")
-                raise InputError(f"The model does not run at the sizes to fix: {cause}; give --fix-shape others.")
+                raise InputError(f"The model does not run at the sizes or values to fix: {cause}; give others.")
 
-    def load_weights(self, model: ModelProto) -> ModelProto:
-        for tensor in filter(is_external, protos.tensors(model) if self.storage.model else ()):
+    def finish(self, result: Result, loads_weights: bool) -> ModelProto:
+        """Names change last, as every check goes by the old ones."""
+        rename(result.model, self.options.conversions.rename)
+        for tensor in filter(is_external, protos.tensors(result.model) if loads_weights and self.storage.model else ()):
             self.storage.load(tensor)
-        return model
+        return result.model
 
     def write(self, result: Result, output: str | os.PathLike[str] | None) -> None:
         if output is None:

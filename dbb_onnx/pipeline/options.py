@@ -1,12 +1,14 @@
 """The options that `apply_passes`, `optimize` and `inspect` share. `docs/api.md` describes them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from typing import TypedDict
 
+from numpy.typing import ArrayLike
+
 from dbb_onnx.checks.settings import several
 from dbb_onnx.convert.plan import Conversions
-from dbb_onnx.convert.shapes import FixedShapes
+from dbb_onnx.convert.sizes.fixing import FixedShapes
 from dbb_onnx.errors import InputError
 from dbb_onnx.graph import InputShapes
 from dbb_onnx.passes.custom import UserRewrite, as_pass
@@ -24,17 +26,28 @@ class Keywords(TypedDict, total=False):
     rewrites: Sequence[UserRewrite]
     input_shapes: InputShapes | None
     fix_shapes: FixedShapes | None
+    fix_values: Mapping[str, ArrayLike] | None
+    rename: Mapping[str, str] | None
     from_tensors: Collection[str]
     to_tensors: Collection[str]
     freeze_weights: bool
     opset: int | None
 
 
+class AllKeywords(Keywords, total=False):
+    """With those that need a model to be built, as `inspect` does not."""
+
+    dtype: str | None
+    keep_float32: Collection[str]
+    float16_io: bool
+    strip: bool
+
+
 class Options:
     """Checked before any work is done. `target` has only the lowerings that are to run."""
 
-    def __init__(self, given: Keywords, dtype: str | None = None, strip: bool = False) -> None:
-        for name in given.keys() - Keywords.__optional_keys__:
+    def __init__(self, given: AllKeywords, known: Collection[str] = AllKeywords.__optional_keys__) -> None:
+        for name in given.keys() - known:
             raise TypeError(f"There is no option named '{name}'.")
         target, preset = given.get("target", DEFAULT), given.get("preset", "all")
         if target not in TARGETS:
@@ -53,9 +66,19 @@ class Options:
         self.users = [*map(as_pass, given.get("rewrites", ()))]
         self.all_passes = [*self.users, *self.passes, *lowerings]
         self.keep, self.input_shapes = several(given.get("keep", ())), given.get("input_shapes") or {}
-        cuts = tuple(several(given.get("from_tensors", ()))), tuple(several(given.get("to_tensors", ())))
-        fixed, freezes = given.get("fix_shapes") or {}, given.get("freeze_weights", False)
-        self.conversions = Conversions(fixed, *cuts, freezes, given.get("opset"), dtype, strip)
+        self.conversions = Conversions(
+            fix_shapes=given.get("fix_shapes") or {},
+            fix_values=given.get("fix_values") or {},
+            from_tensors=tuple(several(given.get("from_tensors", ()))),
+            to_tensors=tuple(several(given.get("to_tensors", ()))),
+            freeze_weights=given.get("freeze_weights", False),
+            opset=given.get("opset"),
+            rename=given.get("rename") or {},
+            dtype=given.get("dtype"),
+            keep_float32=tuple(several(given.get("keep_float32", ()))),
+            float16_io=given.get("float16_io", False),
+            strip=given.get("strip", False),
+        ).checked()
 
 
 def _pass_names(given: Collection[str]) -> list[str]:

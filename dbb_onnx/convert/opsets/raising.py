@@ -1,4 +1,4 @@
-"""Convert to another opset with onnx's converter.
+"""Convert to a newer opset with onnx's converter.
 
 Only its nodes and new constants are taken. It loses functions and metadata, and cannot take a model over 2 GB.
 """
@@ -6,26 +6,40 @@ Only its nodes and new constants are taken. It loses functions and metadata, and
 from copy import deepcopy
 
 import onnx
-from onnx import ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from dbb_onnx.convert.freeze import frozen
+from dbb_onnx.convert.opsets.seventh import to_seventh
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage, is_external
 from dbb_onnx.files.writing import is_bulky
+from dbb_onnx.graph.flat import flattened
 
 OLDEST_OPSET = 7  # before it, operators broadcast by other rules
+SPACER, MOST_ADDED = "dbb-onnx spacer ", 8  # tensors that the converter adds for a node
 
 
-def with_opset(model: ModelProto, storage: Storage, opset: int) -> ModelProto:
-    newest, old = onnx.defs.onnx_opset_version(), protos.opset(model)
+def check_opset(opset: int) -> None:
+    newest = onnx.defs.onnx_opset_version()
     if not (isinstance(opset, int) and OLDEST_OPSET <= opset <= newest):
         raise InputError(f"Cannot convert to opset {opset}; choose one from {OLDEST_OPSET} to {newest}.")
-    if old in (0, opset):
+
+
+def least_ir_version(model: ModelProto) -> int:
+    """From version 4, an initializer need not be an input."""
+    return max(8 if model.functions else 4, helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True))
+
+
+def raised(model: ModelProto, storage: Storage, opset: int) -> ModelProto:
+    if not 0 < (old := protos.opset(model)) < opset:
         return model
-    ir_version = max(model.ir_version, 4, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
+    model = flattened(model, storage) if model.functions else model  # onnx's inliner drops attributes' defaults
+    ir_version = max(model.ir_version, least_ir_version(ModelProto(opset_import=[helper.make_opsetid("", opset)])))
     light = _without_weights(model, storage)
     light.ir_version = ir_version
+    if old < OLDEST_OPSET:
+        light = to_seventh(_converted(light, OLDEST_OPSET - 1))
     converted, result = _converted(light, opset), deepcopy(model)
     if old < 11 <= opset:
         _mend_resizes(converted)
@@ -38,6 +52,7 @@ def with_opset(model: ModelProto, storage: Storage, opset: int) -> ModelProto:
     result.functions.extend(converted.functions)
     result.opset_import.extend(converted.opset_import)
     result.ir_version = ir_version
+    check_valid(result, model, storage)
     return frozen(result) if model.ir_version <= 3 else result  # or its constants could now be overridden
 
 
@@ -62,23 +77,46 @@ def _converted(model: ModelProto, opset: int) -> ModelProto:
 
     try:
         flat = inliner.inline_local_functions(model) if model.functions else model
+        _add_spacers(flat.graph)
         converted = version_converter.convert_version(flat, opset)
     except Exception as error:  # its C++ raises several unrelated types
-        problem = str(error).rpartition("failed: ")[2]
-    else:
-        problem = _invalidity(converted)
-        if not problem or _invalidity(model):
-            return converted
+        raise _failure(model, opset, str(error).rpartition("failed: ")[2]) from error
+    for graph in (graph for graph in protos.graphs_in(converted.graph) if isinstance(graph, GraphProto)):
+        for entries in (graph.initializer, graph.value_info):
+            for at in reversed([at for at, each in enumerate(entries) if each.name.startswith(SPACER)]):  # type: ignore[attr-defined]
+                del entries[at]
+    return converted
+
+
+def _add_spacers(graph: GraphProto, depth: int = 0) -> int:
+    """The converter names a new tensor by the number of those in its graph, which can clash with an outer graph's.
+
+    So each graph gets more tensors than any within it will have. Returns that number for this one.
+    """
+    inner = max((_add_spacers(body, depth + 1) for node in graph.node for body in protos.bodies(node)), default=0)
+    graph.initializer.extend(helper.make_tensor(f"{SPACER}{depth} {at}", 1, [0], []) for at in range(inner))
+    return len(protos.defined_names(graph)) + len(protos.free_names(graph)) + MOST_ADDED * len(graph.node)
+
+
+def check_valid(converted: ModelProto, source: ModelProto, storage: Storage) -> None:
+    """Unless the source was not valid either."""
+    if (problem := _invalidity(converted, storage)) and not _invalidity(source, storage):
+        raise _failure(source, protos.opset(converted), problem)
+
+
+def _failure(model: ModelProto, opset: int, problem: str) -> InputError:
     problem = problem.strip().partition("\n")[0].rstrip(".")
-    raise InputError(
-        f"onnx cannot convert this model from opset {protos.opset(model)} to {opset}: {problem}; "
+    return InputError(
+        f"Cannot convert this model from opset {protos.opset(model)} to {opset}: {problem}; "
         "choose another opset, or export the model at this one."
     )
 
 
-def _invalidity(model: ModelProto) -> str:
+def _invalidity(model: ModelProto, storage: Storage) -> str:
+    light = _without_weights(model, storage)
+    light.ir_version = max(light.ir_version, 4)
     try:
-        onnx.checker.check_model(model)
+        onnx.checker.check_model(light)
     except onnx.checker.ValidationError as error:
         return str(error)
     return ""
