@@ -77,8 +77,8 @@ def optimize(
     `load_weights=False` saves memory where the returned model is not needed. `tune` times
     alternatives on one provider with `threads`, for about `tune_seconds` at most, and keeps the fastest.
 
-    `fix_shapes`, `fix_values`, `from_tensors`, `to_tensors`, `freeze_weights` and `rename` change the model's inputs
-    and outputs. `opset`, `strip` and `dtype`, with `keep_float32` and `float16_io`, change how it is stored.
+    `fix_shapes`, `fix_values`, `from_tensors`, `to_tensors`, `slice_outputs`, `freeze_weights` and `rename` change the
+    inputs and outputs. `opset`, `strip` and `dtype`, with `keep_float32` and `float16_io`, change how it is stored.
 
     Raises `InputError` for bad input. Raises `VerificationError` if the result differs or, with `strict`, if
     anything went unchecked; nothing is written then.

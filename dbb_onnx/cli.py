@@ -147,6 +147,13 @@ _rewrite_options = _together(
     _pair_option("--rename", metavar="OLD=NEW", read=str, help="Rename an input or output."),
     click.option("--from", "from_tensors", metavar="TENSOR", multiple=True, help="Cut: a new input. Repeatable."),
     click.option("--to", "to_tensors", metavar="TENSOR", multiple=True, help="Cut: a new output. Repeatable."),
+    click.option(
+        "--slice-output",
+        "slice_outputs",
+        metavar="NAME[:,-1:]",
+        multiple=True,
+        help="Keep this part of an output. Repeatable.",
+    ),
     click.option("--freeze-weights", is_flag=True, help="Treat initializers that are also inputs as constants."),
     click.option("--opset", metavar="N", type=int, help="Convert to this opset, newer or older."),
     _report_option("--json", "json_file", help="Write the report as JSON."),

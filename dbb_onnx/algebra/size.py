@@ -27,6 +27,7 @@ class Symbol:
     newest_unknown: int = 0  # the serial of the latest `unknown` that it rests on; 0 if the inputs' sizes tell it
     serial: int = field(default_factory=next_serial)
     offspring: "dict[object, Symbol]" = field(default_factory=dict, repr=False)  # so that each is made once
+    floors: "dict[object, float]" = field(default_factory=dict, repr=False)  # the least of sums that it is in
 
     @property
     def size(self) -> "Size":
@@ -173,13 +174,18 @@ def least(dim: Dim) -> float:
         if coefficient < 0 or (min(lows) < 0 and len(lows) > 1):
             return -inf
         total += coefficient * prod(lows)
-    return total
+    floors = factors[0].floors
+    return max(total, floors.get(dim.terms, -inf) + dim.number) if floors else total
 
 
 def require(dim: Dim, lowest: int) -> bool:
     """Note that no run succeeds unless a size is this large. Returns whether that says anything new of a symbol."""
-    if not isinstance(dim, Size) or len(dim.terms) > 1 or least(dim) >= lowest:
+    if not isinstance(dim, Size) or least(dim) >= lowest:
         return False
+    if len(dim.terms) > 1:
+        for symbol in dim.symbols if least(dim) >= 0 else ():
+            symbol.floors[dim.terms] = lowest - dim.number
+        return least(dim) >= lowest
     ((factors, coefficient),) = dim.terms
     lowest = -((dim.number - lowest) // coefficient)
     if coefficient < 0 or (lowest > 1 and len(factors) > 1):

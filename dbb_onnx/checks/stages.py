@@ -13,7 +13,7 @@ from dbb_onnx.graph.excerpt import Excerpt
 from dbb_onnx.graph.facts import READABLE
 
 STAGE_BYTES = 1 << 28
-WHOLE_BYTES = 2 * STAGE_BYTES  # stages are loaded anew for each run, which a model of two is not worth
+WHOLE_BYTES = 3 * STAGE_BYTES  # stages are loaded anew for each run, which a model of a few is not worth
 PASSABLE = READABLE - {TensorProto.BFLOAT16}  # between sessions, as NumPy arrays
 
 

@@ -33,6 +33,7 @@ class Sample(NamedTuple):
 class Trials:
     def __init__(self, feeds: Feeds, original: Runner, counts: Counts) -> None:
         self.feeds, self.original, self.harness = feeds, original, original.harness
+        self._fill_caches()
         self.samples = [usual := self._usual()]
         self.seconds = original.last_seconds
         self._usual_peak = peak = _peak(usual.expected)
@@ -49,6 +50,16 @@ class Trials:
             open_sized = (name for name, fact in feeds.facts.items() if 0 not in fact.dims)
             if empty := [name for name in open_sized if not any(sample.feed[name].size for sample in self.samples)]:
                 self.harness.miss(f"{some(empty)}, as the original ran only with no elements there")
+
+    def _fill_caches(self) -> None:
+        """A decoder amplifies rounding far more with noise for its cache than with anything that it could have made."""
+        feeds = self.feeds
+        outputs = {name: uses.grows_into for name, uses in feeds.uses.items() if uses.grows_into}
+        empty = feeds.sizes.emptied(dim for name in outputs for dim in feeds.facts[name].shape or ())
+        if 0 in empty.values() and not feeds.caches:
+            (found,) = self.original([feeds.make(Trial(empty))], self.harness.seconds_left / 4)
+            made = {name: found[output] for name, output in outputs.items()} if isinstance(found, dict) else {}
+            feeds.caches = {name: array for name, array in made.items() if array.dtype.kind == "f" and array.any()}
 
     def _usual(self) -> Sample:
         """Past the time limit, smaller inputs are tried."""

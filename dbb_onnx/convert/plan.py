@@ -16,6 +16,7 @@ from dbb_onnx.convert.freeze import frozen, overridable
 from dbb_onnx.convert.interface import check_new_names, checked_values, with_values
 from dbb_onnx.convert.opsets.raising import OLDEST_OPSET, check_opset, raised
 from dbb_onnx.convert.sizes import fixing
+from dbb_onnx.convert.slices import with_sliced_outputs
 from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
@@ -29,6 +30,7 @@ class Conversions(NamedTuple):
     fix_values: Mapping[str, ArrayLike] = MappingProxyType({})
     from_tensors: Sequence[str] = ()
     to_tensors: Sequence[str] = ()
+    slice_outputs: Sequence[str] = ()
     freeze_weights: bool = False
     opset: int | None = None
     rename: Mapping[str, str] = MappingProxyType({})
@@ -96,7 +98,7 @@ class Prepared:
         if self._is_cut:
             model = cut(Graph.of(model, storage), starts, ends)
         self._part = self._resized(model, self._late)
-        self.model = raised(self._in_float32(self._part), storage, opset)
+        self.model = self._sliced(raised(self._in_float32(self._part), storage, opset))
         check_new_names(self.model, wanted.rename)
 
     def _resized(self, model: ModelProto, shapes: fixing.FixedShapes) -> ModelProto:
@@ -140,21 +142,24 @@ class Prepared:
         taken = {value.type.tensor_type.elem_type for value in model.graph.input} & {TensorProto.DOUBLE}
         return as_float32(model, self._storage, {TensorProto.FLOAT16, TensorProto.BFLOAT16, *taken})
 
+    def _sliced(self, model: ModelProto) -> ModelProto:
+        return with_sliced_outputs(model, self._storage, self.wanted.slice_outputs)
+
     def references(self, given: Sequence[str]) -> Iterator[Reference]:
         """The nearest to the user's file first. `given` are the inputs for which there are sizes or data."""
         unchecked = "the change of opset, as the original does not run"
         is_raised_already = protos.opset(self.whole) != self.old_opset
         if not self._is_cut:
-            yield Reference(self.whole, () if self.values else None, gap=unchecked * is_raised_already)
+            yield Reference(self._sliced(self.whole), () if self.values else None, gap=unchecked * is_raised_already)
         else:
             if not self._late and set(given).isdisjoint(self._starts):
                 names = [*(value.name for value in self.model.graph.output), *self._starts]
                 exposed = cuts.exposing(self.whole, names)
                 for at in reversed([at for at, value in enumerate(exposed.graph.output) if value.name not in names]):
                     del exposed.graph.output[at]
-                yield Reference(exposed, self._starts, gap=unchecked * is_raised_already)
+                yield Reference(self._sliced(exposed), self._starts, gap=unchecked * is_raised_already)
             if protos.opset(self._part) == self.old_opset:
-                yield Reference(self._part, note="the original was run only from cut to cut")
+                yield Reference(self._sliced(self._part), note="the original was run only from cut to cut")
         if protos.opset(self.model) != self.old_opset:
             yield Reference(self.model, gap=unchecked)
 
@@ -171,6 +176,8 @@ class Prepared:
         if done := " and ".join(deed for deed, is_done in deeds.items() if is_done):
             inputs, outputs = fixing.spelled(required_inputs(result)), fixing.spelled(result.graph.output)
             sentences.append(f"{done.capitalize()}: it takes {inputs or 'nothing'} and gives {outputs}.")
+        if wanted.slice_outputs:
+            sentences.append(f"Kept only {' and '.join(wanted.slice_outputs)}.")
         if wanted.rename:
             sentences.append(f"Renamed {', '.join(f'{old!r} to {new!r}' for old, new in wanted.rename.items())}.")
         return sentences

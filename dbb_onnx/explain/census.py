@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Set
 
-from dbb_onnx.algebra import guess, volume
+from dbb_onnx.algebra import volume
 from dbb_onnx.algebra.size import newest_unknown
 from dbb_onnx.explain.captions import kernel_size
-from dbb_onnx.graph import FILTER_OPS, REALS, Graph, Node, Tensor
+from dbb_onnx.graph import FILTER_OPS, REALS, Graph, Tensor
 from dbb_onnx.graph.constants import is_random
+from dbb_onnx.graph.work import multiply_adds
 from dbb_onnx.report.record import Counts
 
 
@@ -52,14 +53,3 @@ def _output_types(graph: Graph, reals: Set[int]) -> dict[str, set[int]]:
         types = set[int]().union(*map(of, node.inputs), *inner)
         found |= {tensor: types for tensor in node.outputs if tensor.is_data}
     return {value.name: of(graph.tensors[value.name]) for value in graph.proto.output}
-
-
-def multiply_adds(node: Node) -> int:
-    if node.op not in FILTER_OPS:
-        return 0
-    data, weight, result = (tensor.fact.shape for tensor in (*node.inputs[:2], node.outputs[0]))
-    if not (data and weight and result):
-        return 0
-    if node.op.startswith("Conv"):
-        return volume(result if node.op == "Conv" else data) * volume(weight[1:])
-    return volume(result) * guess(data[0 if node.attributes.get("transA") else -1])

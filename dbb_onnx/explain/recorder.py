@@ -10,10 +10,11 @@ from dbb_onnx.errors import Refusal
 from dbb_onnx.explain.anatomy import anatomy
 from dbb_onnx.explain.branches import SUMS
 from dbb_onnx.explain.captions import caption
-from dbb_onnx.explain.census import count, multiply_adds
+from dbb_onnx.explain.census import count
 from dbb_onnx.explain.dense_blocks import dense_blocks
 from dbb_onnx.explain.near_misses import near_misses
 from dbb_onnx.graph import FILTER_OPS, Graph, Node, Rewrite
+from dbb_onnx.graph.work import multiply_adds
 from dbb_onnx.linear.ledger import Option
 from dbb_onnx.linear.planner import Planner
 from dbb_onnx.passes.base import Pass

@@ -128,6 +128,51 @@ def _gemm(node: Node) -> list[Roles]:
     return [left, right, *(_trailing(node, bias) for bias in node.operands[2:])]
 
 
+def _layer_norm(node: Node) -> list[Roles]:
+    """Its scale and bias may have more axes than it normalizes."""
+    mixed = _from_axis(node, -1)
+    return [[MIXED if axis in mixed else axis for axis in _trailing(node, tensor)] for tensor in node.operands]
+
+
+def _einsum(node: Node) -> list[Roles]:
+    operands, arrow, result = node.attributes["equation"].replace(" ", "").partition("->")
+    if not arrow or "." in operands or any(len(set(labels)) < len(labels) for labels in operands.split(",")):
+        return []
+    sizes = node.outputs[0].fact.dims
+    pairs = (
+        zip(labels, tensor.fact.dims, strict=True)
+        for labels, tensor in zip(operands.split(","), node.operands, strict=True)
+    )
+    return [
+        [
+            MIXED
+            if label not in result
+            else BROADCAST
+            if size == 1 != sizes[result.index(label)]
+            else result.index(label)
+            for label, size in own
+        ]
+        for own in pairs
+    ]
+
+
+def _attention(node: Node) -> list[Roles]:
+    """Only the positions of its queries, and those only if no attribute counts them."""
+    if node.arity > 4 or set(node.attributes) - {"scale", "softcap", "q_num_heads", "kv_num_heads"} - _unset(node):
+        return []
+    rows = _rank(node.inputs[0]) - 2
+    found = [[MIXED] * len(tensor.fact.dims) if tensor.name else [] for tensor in node.operands]
+    for own, tensor in zip(found[::3], node.operands[::3], strict=True):
+        own[-2:-1] = [
+            BROADCAST if size == 1 != node.outputs[0].fact.dims[rows] else rows for size in tensor.fact.dims[-2:-1]
+        ]
+    return found
+
+
+def _unset(node: Node) -> set[str]:
+    return {name for name, value in node.attributes.items() if value == 0}
+
+
 def _conv(node: Node) -> list[Roles]:
     """Each row of a dense weight gives one channel. A depthwise Conv carries its input's channels too."""
     groups, weight = node.attributes.get("group", 1), node.inputs[1].fact.dims
@@ -180,10 +225,12 @@ _TABLE: dict[str, Callable[[Node], list[Roles]]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(RESIZES, _resize),
     **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _normalization),
-    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), lambda node: [_all_but(node, _from_axis(node, -1))]),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _layer_norm),
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), _softmax),
     "Concat": lambda node: [_all_but(node, [_axis(node, 0)])] * node.arity,
+    "Attention": _attention,
     "Conv": _conv,
+    "Einsum": _einsum,
     "Expand": lambda node: [_trailing(node, node.inputs[0])],
     "Gather": _gather,
     "Gemm": _gemm,

@@ -57,7 +57,11 @@ class Builder:
 
     def again(self, node: Node, names: Mapping[str, str]) -> str:
         """An existing node once more, with other names for some of its operands."""
-        inputs = [names.get(tensor.name, tensor.name) for tensor in node.operands]
+        return self.again_at(node, {at: names[t.name] for at, t in enumerate(node.operands) if t.name in names})
+
+    def again_at(self, node: Node, operands: Mapping[int, str]) -> str:
+        """Likewise, by the positions of the operands."""
+        inputs = [operands.get(at, tensor.name) for at, tensor in enumerate(node.operands)]
         return self.add(NodeProto(op_type=node.op, input=inputs, output=["result"], attribute=node.proto.attribute))[0]
 
     def repeat(self, nodes: Sequence[Node], names: Mapping[str, str]) -> str:
@@ -88,10 +92,27 @@ class Builder:
             return self.node("Slice", data, **operands)
         return self.node("Slice", data, *(self.indices(*each) for each in operands.items()))
 
+    def split(self, data: str, axis: int, sizes: Sequence[int]) -> list[str]:
+        if self.opset < 13:
+            return self.add(helper.make_node("Split", [data], ["part"] * len(sizes), axis=axis, split=sizes))
+        return self.add(
+            helper.make_node("Split", [data, self.indices("sizes", sizes)], ["part"] * len(sizes), axis=axis)
+        )
+
+    def sizes(self, entries: Sequence[int | tuple[str, int]]) -> str:
+        """A list of sizes, each a number or a tensor's along an axis."""
+        parts = [
+            self.indices("size", [each])
+            if isinstance(each, int)
+            else self.node("Gather", self.node("Shape", each[0]), self.indices("axis", [each[1]]))
+            for each in entries
+        ]
+        return parts[0] if len(parts) == 1 else self.node("Concat", *parts or [self.indices("sizes", [])], axis=0)
+
     def with_axes(self, op: str, data: str, axes: Sequence[int]) -> str:
         """A Squeeze, Unsqueeze or reduction, whose axes were once an attribute."""
         if self.opset < (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
-            return self.node(op, data, axes=axes)
+            return self.node(op, data, axes=list(axes))
         return self.node(op, data, self.indices("axes", axes))
 
     def adopt(self, name: str, constant: Tensor) -> None:

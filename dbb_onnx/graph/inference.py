@@ -195,6 +195,8 @@ def _never_zero(node: Node) -> Iterator[Dim]:
     elif node.op == "Reshape" and node.inputs[1].fact.is_small and not node.attributes.get("allowzero"):
         target = node.inputs[1].fact.symbolic_value().tolist()
         yield from (size for size, asked in zip(shape, target, strict=True) if -1 in target and asked != -1)
+        rank = len(node.inputs[0].fact.shape or target)
+        yield from (asked for asked in target[rank:] if least(asked) >= 0)  # a 0 there would have nothing to copy
     elif node.op in operators.BROADCASTING:  # zero cannot be broadcast against what a Reshape copies in its place
         for size, other in (each for pair in demands(node) for each in (pair, pair[::-1])):
             if isinstance(other, Size) and (symbol := other.symbol) and symbol.function is unless_zero:

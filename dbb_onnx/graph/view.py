@@ -291,9 +291,10 @@ class Graph:
         return self.tensors.setdefault(tensor.name, tensor) if tensor.name else tensor
 
     def _release(self, tensor: Tensor) -> Tensor:
-        """Take a tensor from its node, and return the unread one that the node writes instead."""
-        node = tensor.producer
-        assert node is not None
+        """Take a tensor from its node, or out of storage. Returns the unread one that the node writes instead."""
+        if not (node := tensor.producer):
+            tensor.stored = None
+            return Tensor("")
         stub = self._define(self.context.fresh_name(f"{tensor.name}_unused") if len(node.outputs) > 1 else "")
         stub.fact, node.outputs[node.outputs.index(tensor)] = tensor.fact, stub
         node.touch()
@@ -388,7 +389,7 @@ class Graph:
         target.input.extend(value for value in source.input if value.name in self.tensors)
         own = {initializer.name for initializer in source.initializer}
         for initializer in source.initializer:
-            if initializer.name in self.tensors:
+            if initializer.name in self.tensors and self.tensors[initializer.name].stored is not None:
                 target.initializer.add().CopyFrom(initializer)  # `append` would serialize it first
         for name, tensor in self.tensors.items():
             if tensor.stored is not None and name not in own:

@@ -63,8 +63,8 @@ class Driver:
                 if self.recorder:
                     self.recorder.start(graph)
                 self._simplify(graph)
-                while self._lower(graph) and self._simplify(graph):  # so that a second run finds nothing left
-                    pass
+                while self._lower(graph) and self._can_simplify:  # so that a second run finds nothing left
+                    self._simplify(graph)
                 wrong = self.check.finish() if self.check else []
                 for place, name in wrong:
                     self._wrong[place].add(name)
@@ -88,7 +88,7 @@ class Driver:
         self._refusals = {}
         for rewriters in self._lowerings:
             graph.forget()
-            for node in list(graph.nodes):
+            for node in [*graph.nodes, *_initializers(graph, graph.tensors.values(), rewriters)]:
                 any(self._apply(graph, [rewrite]) for rewrite in self._proposals(graph, node, rewriters))
         if self.recorder:
             self.recorder.lowered(graph, self._refusals)

@@ -136,7 +136,7 @@ class Job:
             report.before.multiply_adds = count(self._view_of_reference(self.prepared.whole)).multiply_adds
         report.before.file_bytes = self._input_bytes() if self._reports else None
         report.verification = self._verification if self.settings else None
-        if wanted.fix_shapes or wanted.fix_values or wanted.from_tensors or wanted.to_tensors:
+        if wanted.fix_shapes or wanted.fix_values or wanted.from_tensors or wanted.to_tensors or wanted.slice_outputs:
             declare_outputs(model, graph)
         if ANNOTATE in self.options.passes:
             annotate(graph, model.graph, lambda: (self._input_bytes(), serialized_size(model)))

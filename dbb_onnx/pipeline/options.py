@@ -30,6 +30,7 @@ class Keywords(TypedDict, total=False):
     rename: Mapping[str, str] | None
     from_tensors: Collection[str]
     to_tensors: Collection[str]
+    slice_outputs: Collection[str]
     freeze_weights: bool
     opset: int | None
 
@@ -71,6 +72,7 @@ class Options:
             fix_values=given.get("fix_values") or {},
             from_tensors=tuple(several(given.get("from_tensors", ()))),
             to_tensors=tuple(several(given.get("to_tensors", ()))),
+            slice_outputs=tuple(several(given.get("slice_outputs", ()))),
             freeze_weights=given.get("freeze_weights", False),
             opset=given.get("opset"),
             rename=given.get("rename") or {},

@@ -8,9 +8,9 @@ from onnx import ModelProto, helper, numpy_helper
 
 from dbb_onnx.algebra import guess, volume
 from dbb_onnx.checks.given import Feed
-from dbb_onnx.explain.census import multiply_adds
 from dbb_onnx.graph import Fact, Graph
 from dbb_onnx.graph.excerpt import Excerpt
+from dbb_onnx.graph.work import multiply_adds
 from dbb_onnx.tune.sections import Section
 
 MOST_CONVS, MOST_WEIGHTS = 4, 1 << 22  # the rest of a section is more of the same

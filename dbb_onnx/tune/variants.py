@@ -11,9 +11,9 @@ from onnx import ModelProto
 
 from dbb_onnx.checks import timing
 from dbb_onnx.checks.given import Feed
-from dbb_onnx.explain.census import multiply_adds
 from dbb_onnx.graph import Context, Graph
 from dbb_onnx.graph.annotation import name_equal_sizes
+from dbb_onnx.graph.work import multiply_adds
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.report.wording import many

@@ -45,7 +45,6 @@ class Gauge(Harness):
     def peaks(self, names: Collection[str]) -> dict[str, float]:
         """The largest magnitude in each tensor, on inputs of the ranges that the model seems made for."""
         with Runner(self, self._model, self._storage) as runner:
-            self._fill_caches(runner)
             trials = [sample.trial for sample in Trials(self.feeds, runner, self._counts).samples]
         with Runner(self, with_probes(self._model, names), self._storage) as runner:
 
@@ -62,15 +61,6 @@ class Gauge(Harness):
                 (found[at],) = measured([self._samples[at]])
         self._freeze_decisions()
         return {name: float(np.max([each[name] for each in found])) for name in found[0]}
-
-    def _fill_caches(self, original: Runner) -> None:
-        """A decoder amplifies rounding far more with noise for its cache than with anything that it could have made."""
-        feeds = self.feeds
-        if outputs := {name: uses.grows_into for name, uses in feeds.uses.items() if uses.grows_into}:
-            empty = feeds.sizes.emptied(dim for name in outputs for dim in feeds.facts[name].shape or ())
-            (found,) = original([feeds.make(Trial(empty))], self.seconds)
-            made = {name: found[output] for name, output in outputs.items()} if isinstance(found, dict) else {}
-            feeds.caches = {name: array for name, array in made.items() if array.size and array.dtype.kind == "f"}
 
     def _too_wide(self, trials: Sequence[Trial], peaks: Sequence[dict[str, float]]) -> set[Range]:
         """A model for raw values shrinks them, by a scale before its first layers or within their weights."""

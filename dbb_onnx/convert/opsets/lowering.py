@@ -138,7 +138,7 @@ def _shape(node: Node, build: Builder) -> list[str]:
     return [build.slice(build.node("Shape", node.inputs[0].name), {0: bounds})]
 
 
-def _size_of(build: Builder, data: str, axis: int | list[int]) -> str:
+def _size_of(build: Builder, data: str, axis: int) -> str:
     return build.node("Gather", build.node("Shape", data), build.indices("axis", axis))
 
 
@@ -147,11 +147,11 @@ def _split(node: Node, build: Builder) -> list[str]:
     data, axis, count = node.inputs[0].name, node.attributes.get("axis", 0), len(node.outputs)
     if not node.operand(1) and isinstance(length := node.inputs[0].fact.dims[axis], int):
         sizes = np.diff(np.minimum(np.arange(count + 1) * -(-length // count), length))
-        return build.add(helper.make_node("Split", [data, build.indices("sizes", sizes)], ["part"] * count, axis=axis))
+        return build.split(data, axis, sizes.tolist())
     if node.operand(1):
         parts = [build.node("Gather", node.inputs[1].name, build.indices("part", [at])) for at in range(count)]
     else:
-        more = build.node("Add", _size_of(build, data, [axis]), build.indices("more", count - 1))
+        more = build.node("Add", build.sizes([(data, axis)]), build.indices("more", count - 1))
         parts = [build.node("Div", more, build.indices("count", count))] * count
     edges = [build.indices("start", [0])]
     for part in parts:

@@ -11,7 +11,6 @@ from math import gcd, prod
 from operator import mul
 from typing import NamedTuple
 
-import numpy as np
 from onnx import ModelProto
 
 from dbb_onnx.algebra import END, Dim, Size, guess
@@ -134,8 +133,7 @@ class _Follower:
             if own and isinstance(entry, int):
                 name, old = build.indices("factor", [entry // gcd(entry, old)]), old // gcd(entry, old)
             for holder, axis, _ in own:
-                size = build.node("Gather", build.node("Shape", holder.name), build.indices("axis", [axis]))
-                name = build.node("Mul", name, size)
+                name = build.node("Mul", name, build.sizes([(holder.name, axis)]))
             names.append(build.node("Div", name, build.indices("old_size", [old])) if old > 1 else name)
         return build.with_operands(node, {index: build.node("Concat", *names, axis=0)})
 
@@ -196,10 +194,7 @@ class _Follower:
             if rows != 1 and tensor.fact.constant and (tensor.value() == (row := tensor.value().take([0], axis))).all():
                 rows, name = 1, build.constant("row", row)
             if holder and rows == 1 and node.op == "Concat":
-                ones, sizes = np.ones(rank, np.int64), build.node("Shape", holder.name)
-                mask = (np.arange(-rank, 0) == axis).astype(np.int64)
-                only_batch = build.node("Mul", sizes, build.indices("batch_axis", mask))
-                name = build.node("Expand", name, build.node("Add", only_batch, build.indices("others", ones - mask)))
+                name = build.node("Expand", name, build.sizes([(holder.name, axis), *[1] * (-axis - 1)]))
             operands |= {at: name} if name != tensor.name else {}
         return build.with_operands(node, operands) if operands else None
 

@@ -32,7 +32,8 @@ def _is_storable(node: Node) -> bool:
     if node.in_call or not all(tensor.fact.constant for tensor in node.outputs):
         return False
     made, read = (sum(t.fact.bytes for t in side if t.fact.constant) for side in (node.outputs, node.inputs))
-    return made <= max(read, MOST_GROWTH)
+    stays = any(each.outputs[0].is_data or each.has_bodies for tensor in node.inputs[:1] for each in tensor.readers)
+    return made <= MOST_GROWTH or (made < read if stays else made <= read)
 
 
 def fix_target(reshape: Node, graph: Graph) -> Rewrite | None:

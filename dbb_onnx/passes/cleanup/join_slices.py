@@ -1,14 +1,16 @@
 """A Slice of a Slice is one Slice, and a Slice of one position that is then squeezed away is a Gather."""
 
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
-from dbb_onnx.algebra import END, Dim
+from dbb_onnx.algebra import END, Dim, guess, is_static
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.graph.axes import slice_bounds
 from dbb_onnx.passes.base import Pass
 
 Bound: TypeAlias = tuple[int, int, int]
 LAST = 2**63 - 1
+MOST_READERS = 32  # among which a Split is sought
 
 
 def _bounds(node: Node | None) -> dict[int, Bound] | None:
@@ -16,6 +18,10 @@ def _bounds(node: Node | None) -> dict[int, Bound] | None:
 
 
 def join(node: Node, graph: Graph) -> Rewrite | None:
+    return _part_of_a_split(node, graph) or _joined(node, graph)
+
+
+def _joined(node: Node, graph: Graph) -> Rewrite | None:
     maker = node.inputs[0].producer if node.inputs[0].only_reader else None
     if not (maker and (bounds := _bounds(maker)) and (second := _bounds(node))):
         return None
@@ -35,13 +41,31 @@ def _composed(first: Bound, second: Bound, length: Dim | None) -> Bound | None:
         kept = range(length)[slice(*first)][slice(*second)]
         return (kept.start, kept.stop if kept.stop >= 0 else -LAST, kept.step) if kept else None
     (start, end, step), (skip, stop, stride) = first, second
-    if step != 1 or stride < 1 or not 0 <= start < END or not 0 <= skip < END:
+    if step < 1 or stride < 1 or not 0 <= start < END or not 0 <= skip < END:
         return None
     if stop >= END:
-        return start + skip, end, stride
+        return start + skip * step, end, step * stride
     if stop >= 0 and end >= 0:
-        return start + skip, min(end, start + stop), stride
-    return (start + skip, stop + min(end, 0), stride) if stop < 0 and not 0 <= end < END else None
+        return start + skip * step, min(end, start + stop * step), step * stride
+    is_from_the_end = step == 1 and stop < 0 and not 0 <= end < END
+    return (start + skip, stop + min(end, 0), stride) if is_from_the_end else None
+
+
+def _part_of_a_split(node: Node, graph: Graph) -> Rewrite | None:
+    """A Slice gives way to a Split that makes the same part anyway."""
+    data, result = node.inputs[0], node.outputs[0]
+    splits = [each for each in data.readers[:MOST_READERS] if each.op == "Split" and each.inputs[0] is data]
+    if not splits or data.fact.shape is None or len(bounds := _bounds(node) or {}) != 1:
+        return None
+    ((axis, (start, end, step)),) = bounds.items()
+    for split in (each for each in splits if each.attributes.get("axis", 0) % len(data.fact.dims) == axis):
+        sizes = [part.fact.shape[axis] if part.fact.shape else 0 for part in split.outputs]
+        if step == 1 and is_static(sizes) and all(sizes):
+            edges = [0, *accumulate(map(guess, sizes))]
+            for part, (first, last) in zip(split.outputs, pairwise(edges), strict=True):
+                if range(edges[-1])[start:end] == range(first, last) and graph.can_hand_over(result, part):
+                    return Rewrite({result: part}, [split, node])
+    return None
 
 
 def as_gather(squeeze: Node, graph: Graph) -> Rewrite | None:

@@ -3,7 +3,7 @@
 from dbb_onnx.algebra import Shape
 from dbb_onnx.algebra.size import product
 from dbb_onnx.graph import RESHAPES, VIEWS, Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.axes import permutation
+from dbb_onnx.graph.axes import permutation, works_on_rows
 from dbb_onnx.graph.reshapes import constant_target
 from dbb_onnx.passes.base import Pass
 
@@ -22,7 +22,21 @@ def join(node: Node, graph: Graph) -> Rewrite | None:
         if name := _as_one(row, build):
             return build.finish(name)
         row = row[1:]
-    return None
+    return _unwrapped(node, graph) if node.op == "Reshape" else None
+
+
+def _unwrapped(back: Node, graph: Graph) -> Rewrite | None:
+    """A Softmax of rows needs no Reshapes round it, such as those that onnx's converter adds."""
+    softmax = back.inputs[0].producer if back.inputs[0].only_reader else None
+    there = softmax.inputs[0].producer if softmax and softmax.op in ("Softmax", "LogSoftmax", "Hardmax") else None
+    if not (softmax and there and there.op in RESHAPES and works_on_rows(softmax) and back.inputs[1].fact.is_small):
+        return None
+    data, target = there.inputs[0], tuple(back.inputs[1].fact.symbolic_value().tolist())
+    if not data.fact.shape or data.fact.shape not in (target, back.outputs[0].fact.shape):
+        return None
+    build = Builder(graph, back.outputs[0], [there, softmax, back])
+    is_same = data.fact.dims[-1] == there.outputs[0].fact.dims[-1]
+    return build.finish(build.node(softmax.op, data.name, axis=len(data.fact.dims) - 1)) if is_same else None
 
 
 def _as_one(row: list[Node], build: Builder) -> str | None:
