@@ -58,6 +58,8 @@ def _pairs(values: tuple[str, ...], read: Callable[[str], Any], form: str, separ
         at = max(map(value.rfind, separators))
         try:
             name, found = value[: max(at, 0)], read(value[at + 1 :])
+            if not name and ":" not in separators:  # only a shape may go without
+                raise ValueError
         except ValueError:
             raise click.BadParameter(f"{value!r} is not of the form {form}.") from None
         if pairs.setdefault(name, found) != found:

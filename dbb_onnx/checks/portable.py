@@ -24,10 +24,13 @@ def as_float32(model: ModelProto, storage: Storage, types: Collection[int]) -> M
     for graph in protos.all_graphs(copy):
         declared = [*graph.value_info, *((*graph.input, *graph.output) if isinstance(graph, GraphProto) else ())]
         for value in declared:
-            if value.type.tensor_type.elem_type in types:
-                value.type.tensor_type.elem_type = TensorProto.FLOAT
+            kind = value.type
+            while (holder := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+                kind = getattr(kind, holder).elem_type
+            if kind.tensor_type.elem_type in types:
+                kind.tensor_type.elem_type = TensorProto.FLOAT
         for attribute in (attribute for node in graph.node for attribute in node.attribute):
-            if attribute.name in ("to", "dtype") and attribute.i in types:
+            if attribute.name in ("to", "dtype", "output_dtype", "output_datatype") and attribute.i in types:
                 attribute.i = TensorProto.FLOAT
     return copy
 

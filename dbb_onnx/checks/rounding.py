@@ -36,8 +36,8 @@ def with_rounding(flat: ModelProto, names: Container[str]) -> ModelProto:
 def _round_within(graph: GraphProto, names: Container[str], given: dict[str, str]) -> None:
     old_names, stored = {new: old for old, new in given.items()}, {tensor.name for tensor in graph.initializer}
     nodes = [node for old, new in given.items() for node in _rounded(old, new)]
-    for value in graph.input:
-        if value.name in old_names or (value.name in stored and value.name in names):
+    for value in (*graph.input, *graph.output):
+        if value.name in old_names or (value.name in stored and value.name in names and value in graph.input):
             value.name = old_names.get(value.name, value.name + UNROUNDED)
     for value in (*graph.input, *graph.output, *graph.value_info):
         if value.name in old_names or (value.name in names and value.name not in given):

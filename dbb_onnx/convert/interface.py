@@ -9,6 +9,7 @@ from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 
 from dbb_onnx.algebra import Array
 from dbb_onnx.checks.given import Feed
+from dbb_onnx.convert.freeze import with_plain_constants
 from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
@@ -40,21 +41,23 @@ def _fitted(given: Array, value: ValueInfoProto) -> Array:
         array.ndim == len(dims) and all(a in (None, b) for a, b in zip(dims, array.shape, strict=True))
     ):
         return array
-    if None not in dims and array.size == 1:
-        return np.full([dim or 1 for dim in dims], array.item(), array.dtype)
+    shape = ",".join(str(dim or "?") for dim in dims)
+    if array.size == 1 and None in dims:
+        raise InputError(
+            f"Input '{value.name}' is [{shape}], which one number cannot fill; fix its sizes with --fix-shape."
+        )
     try:
-        return array.reshape([dim or (-1 if array.size > 1 else 1) for dim in dims])
+        sizes = [-1 if dim is None else dim for dim in dims]
+        return np.full(sizes, array.item(), array.dtype) if array.size == 1 else array.reshape(sizes)
     except ValueError:
-        shape = ",".join(str(dim or "?") for dim in dims)
         raise InputError(f"{array.size} values do not fit input '{value.name}', whose shape is [{shape}].") from None
 
 
 def with_values(model: ModelProto, values: Feed) -> ModelProto:
     if not values:
         return model
-    model = deepcopy(model)
-    # Up to IR 3, a constant has to be an input too.
-    for entries in (model.graph.initializer, model.graph.input) if model.ir_version > 3 else (model.graph.initializer,):
+    model = with_plain_constants(deepcopy(model))
+    for entries in (model.graph.initializer, model.graph.input):
         for at in reversed([at for at, entry in enumerate(entries) if entry.name in values]):  # type: ignore[attr-defined]
             del entries[at]
     model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in values.items())

@@ -21,6 +21,7 @@ from dbb_onnx.errors import InputError, Refusal
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import Context, Graph
+from dbb_onnx.graph.flat import flattened
 
 DTYPES = {"float16": "float16", "fp16": "float16", "float32": "float32", "fp32": "float32"}
 
@@ -60,7 +61,7 @@ class Reference(NamedTuple):
 class Prepared:
     """`model` is the one to rewrite. `whole` is the original with only the sizes of its inputs changed.
 
-    `merged` merges a model's blocks, whose hand-built borders hold sizes that nothing could follow.
+    `merged` merges a model's blocks and decides its Ifs. Hand-built borders hold sizes that nothing could follow.
     """
 
     def __init__(
@@ -87,10 +88,14 @@ class Prepared:
         early = {name: sizes for name, sizes in wanted.fix_shapes.items() if name not in self._late}
         if "" in early and self._starts:
             self._late[""] = early.pop("")
-        self.values: Feed = checked_values(original, wanted.fix_values)
+        # Fixed sizes are followed only through what is left of the graph.
+        is_smaller = (ends or wanted.fix_values) and not self._starts
+        if is_smaller and fixing.changed_sizes(original, fixing.wishes_for(original, early)):
+            self._late, early = early, {}
         # Shapes are unsure in an old opset. Otherwise, cutting first spares the converter what goes anyway.
         is_old = self.old_opset < OLDEST_OPSET
         self.whole = self._resized(raised(original, storage, opset) if is_old and early else original, early)
+        self.values: Feed = checked_values(self.whole, wanted.fix_values)
         model = with_values(raised(self.whole, storage, opset) if is_old else self.whole, self.values)
         self._frozen = overridable(model) if wanted.freeze_weights else 0
         model = frozen(model) if self._frozen else model
@@ -118,21 +123,24 @@ class Prepared:
         from dbb_onnx.convert.sizes.following import batch_axes, freed
         from dbb_onnx.convert.sizes.rows import check_rows
 
-        has_borders = any(node.op_type == "ScatterND" for node in model.graph.node)
-        free, axes = (
-            freed(self._merged(model) if has_borders else model, self._storage, changed),
-            batch_axes(model, changed),
-        )
-        try:
-            check_rows(model, free, self._storage, axes, self._settings)
-        except Refusal as refusal:
-            self.gaps.append(f"the change of sizes, as {refusal.reason}")
-        else:
-            self.notes += ["the new batch was compared with the original row by row"] if axes else []
-            if len(changed) > len(axes):
-                self.notes.append(
-                    "the original runs only at its old sizes, where it agrees with the graph that was freed"
-                )
+        source = self._merged(model) if any(node.op_type in ("ScatterND", "If") for node in model.graph.node) else model
+        *others, last = batch_axes(model, changed)
+        for axes in (*others, last):
+            try:
+                free = freed(source, self._storage, changed, axes)
+                check_rows(model, free, self._storage, axes, self._settings)
+                self.notes += ["the new batch was compared with the original row by row"] if axes else []
+                if len(changed) > len(axes):
+                    self.notes.append(
+                        "the original runs only at its old sizes, where it agrees with the graph that was freed"
+                    )
+                break
+            except Refusal as refusal:
+                self.gaps.append(f"the change of sizes, as {refusal.reason}")
+                break
+            except InputError:
+                if axes is last:
+                    raise
         return free
 
     def _in_float32(self, model: ModelProto) -> ModelProto:
@@ -140,7 +148,9 @@ class Prepared:
         if self.wanted.dtype != "float32":
             return model
         taken = {value.type.tensor_type.elem_type for value in model.graph.input} & {TensorProto.DOUBLE}
-        return as_float32(model, self._storage, {TensorProto.FLOAT16, TensorProto.BFLOAT16, *taken})
+        return as_float32(
+            flattened(model, self._storage), self._storage, {TensorProto.FLOAT16, TensorProto.BFLOAT16, *taken}
+        )
 
     def _sliced(self, model: ModelProto) -> ModelProto:
         return with_sliced_outputs(model, self._storage, self.wanted.slice_outputs)
@@ -149,7 +159,7 @@ class Prepared:
         """The nearest to the user's file first. `given` are the inputs for which there are sizes or data."""
         unchecked = "the change of opset, as the original does not run"
         is_raised_already = protos.opset(self.whole) != self.old_opset
-        if not self._is_cut:
+        if not (self._is_cut or self._late):
             yield Reference(self._sliced(self.whole), () if self.values else None, gap=unchecked * is_raised_already)
         else:
             if not self._late and set(given).isdisjoint(self._starts):
@@ -159,7 +169,9 @@ class Prepared:
                     del exposed.graph.output[at]
                 yield Reference(self._sliced(exposed), self._starts, gap=unchecked * is_raised_already)
             if protos.opset(self._part) == self.old_opset:
-                yield Reference(self._sliced(self._part), note="the original was run only from cut to cut")
+                yield Reference(
+                    self._sliced(self._part), note="the original was run only from cut to cut" * self._is_cut
+                )
         if protos.opset(self.model) != self.old_opset:
             yield Reference(self.model, gap=unchecked)
 

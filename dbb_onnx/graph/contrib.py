@@ -1,4 +1,4 @@
-"""The element types of the results of onnxruntime's own operators, from its schemas."""
+"""The results of onnxruntime's own operators: their element types from its schemas, and the plainest shapes."""
 
 from functools import cache
 from typing import Any
@@ -10,6 +10,11 @@ from dbb_onnx.graph.facts import Fact
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 
 _TYPES = {f"tensor({name.lower()})": code for name, code in TensorProto.DataType.items()}
+# Their first result has the shape of their first operand.
+_SAME_SHAPE = (
+    *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasSoftmax", "BiasAdd", "RotaryEmbedding", "GroupNorm"),
+    *("SimplifiedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+)
 
 
 def is_contrib(node: Node) -> bool:
@@ -22,7 +27,8 @@ def contrib_facts(node: Node) -> list[Fact]:
     operands = zip(schema.inputs, node.operands, strict=False)
     bound = {formal.typeStr: tensor.fact.dtype for formal, tensor in operands if tensor.fact.dtype}
     types = [bound.get(formal.typeStr) or _only_type(formal) for formal in schema.outputs]
-    return [*map(Fact, types), *[UNKNOWN] * len(node.outputs)][: len(node.outputs)]
+    shape = node.inputs[0].fact.shape if node.proto.op_type in _SAME_SHAPE and node.arity else None
+    return [Fact(types[0], shape), *map(Fact, types[1:]), *[UNKNOWN] * len(node.outputs)][: len(node.outputs)]
 
 
 def _only_type(formal: Any) -> int:

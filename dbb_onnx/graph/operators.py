@@ -64,6 +64,8 @@ def _obstacle(op: str, opset: int, *attributes: tuple[str, int]) -> Refusal | No
         )
     if found is None:
         return Refusal(f"opset {opset} has no {op}")
+    if "broadcast" in dict(attributes):
+        return Refusal("it broadcasts by the rules of opset 6", "use --opset 13")
     allowed = {(name, int(each.type)) for name, each in found.attributes.items()}  # type: ignore[call-overload]
     required = {name for name, attribute in found.attributes.items() if attribute.required}
     if not (allowed >= set(attributes) and required <= dict(attributes).keys()):

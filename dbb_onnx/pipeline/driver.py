@@ -20,13 +20,14 @@ from dbb_onnx.passes.base import ANY_NODE, INITIALIZER, Pass, Rewriter
 from dbb_onnx.pipeline.measure import Effect, affordable, groups
 
 MOST_USER_ROUNDS = 50  # users' rewrites need not lower the measure, so they could go on for ever
+MOST_LOWERINGS = 16  # by one pass at one tensor, as they need not lower it either
 LARGER = Refusal("folding it would make the file larger, and no faster")
 Rewriters = dict[str, list[tuple[Pass, Rewriter]]]
 log = logging.getLogger("dbb_onnx")
 
 
 class Driver:
-    """It simplifies under the measure until a graph settles, and then runs each of the `lowerings` once."""
+    """It simplifies under the measure until a graph settles, and then runs the `lowerings`, in turns."""
 
     def __init__(
         self,
@@ -89,7 +90,12 @@ class Driver:
         for rewriters in self._lowerings:
             graph.forget()
             for node in [*graph.nodes, *_initializers(graph, graph.tensors.values(), rewriters)]:
-                any(self._apply(graph, [rewrite]) for rewrite in self._proposals(graph, node, rewriters))
+                for rewrite in self._proposals(graph, node, rewriters):
+                    self._steps[step := (graph.place, rewrite.tensor.name, *rewrite.passes)] += 1
+                    if self._steps[step] > MOST_LOWERINGS:
+                        self._decline(node, rewrite, f"it has been made {MOST_LOWERINGS} times already")
+                    elif self._apply(graph, [rewrite]):
+                        break
         if self.recorder:
             self.recorder.lowered(graph, self._refusals)
         if self._applied > before:

@@ -32,6 +32,7 @@ from dbb_onnx.graph import Context, Graph
 from dbb_onnx.graph.annotation import annotate
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.cleanup.declarations import ANNOTATE
+from dbb_onnx.passes.cleanup.inline_if import PASS as INLINE_IF
 from dbb_onnx.pipeline.driver import Driver
 from dbb_onnx.pipeline.options import Options
 from dbb_onnx.report.record import Comparison, Counts, Verification
@@ -94,16 +95,14 @@ class Job:
     def rewritten(self) -> Result:
         """Verified, and not yet in float16, whose tolerance would hide a wrong rewrite."""
         graph, wanted = self.view(self.source), self.options.conversions
-        if wanted.keep_float32:
-            from dbb_onnx.convert.float16.choice import check_names
-
-            check_names(graph, wanted.keep_float32)
         with self._head_start(graph) as early:
             graph = self._run(graph, self.options.passes, is_main=True)
             if wanted.opset and wanted.opset < graph.context.opset:
                 from dbb_onnx.convert.opsets.lowering import lowered
 
-                graph = self._run(self.view(lowered(graph.to_model(), self.storage, wanted.opset)), self.options.passes)
+                model, replacements = lowered(graph.to_model(), self.storage, wanted.opset)
+                self._reports += [Report(replacements=replacements)] if self._reports else []
+                graph = self._run(self.view(model), self.options.passes)
             result = self._built(graph)
             self.verify(result, early)
         return result
@@ -119,7 +118,8 @@ class Job:
 
     def _run(self, graph: Graph, passes: Sequence[Pass], is_main: bool = False) -> Graph:
         options, model, unused = self.options, graph.context.model, [graph]
-        recorder = None if self._explain is None else Recorder(options.all_passes, self._explain)
+        is_recorded = self._explain is not None or options.conversions.keep_float32  # which follows the replacements
+        recorder = Recorder(options.all_passes, bool(self._explain)) if is_recorded else None
         lowerings = options.target.lowerings if passes is options.passes else ()
         driver = Driver(passes, self._check, recorder, lowerings=lowerings, users=options.users if is_main else ())
         graph = driver.run(lambda: unused.pop() if unused else self.view(model))
@@ -127,7 +127,9 @@ class Job:
         return graph
 
     def _merged(self, model: ModelProto) -> ModelProto:
-        return self._run(self.view(model), [each for each in self.options.passes if not each.beyond_blocks]).to_model()
+        return self._run(
+            self.view(model), [each for each in self.options.passes if not each.beyond_blocks or each is INLINE_IF]
+        ).to_model()
 
     def _built(self, graph: Graph) -> Result:
         model, wanted, report = graph.to_model(), self.options.conversions, joined(self._reports)

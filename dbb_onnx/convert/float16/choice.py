@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from time import perf_counter
 from typing import NamedTuple
@@ -36,12 +36,16 @@ class Float16(NamedTuple):
     wide: set[str]  # tensors that float16 cannot hold
 
 
-def check_names(graph: Graph, names: Collection[str]) -> None:
-    """Of the nodes and operators that are to stay float32."""
-    known = {word for node in all_nodes(graph) for word in _words(node)}
+def nodes_named(
+    names: Collection[str], source: Graph, result: Graph, replacements: Mapping[str, Sequence[str]]
+) -> set[str]:
+    """These names of nodes and operators, with the nodes that rewrites have put in the place of such ones."""
+    known = {word for graph in (source, result) for node in all_nodes(graph) for word in _words(node)}
     for name in (name for name in names if name not in known):
         hint = "".join(f"; did you mean '{match}'?" for match in get_close_matches(name, known, 1))
         raise InputError(f"The model has no node or operator named '{name}' to keep in float32{hint or '.'}")
+    labels = [node.label for node in all_nodes(source) if not _words(node).isdisjoint(names)]
+    return {*names, *labels, *(new for label in labels for new in replacements.get(label, ()))}
 
 
 def _words(node: Node) -> set[str]:
@@ -78,9 +82,9 @@ class _Choice:
         self.kept |= {node: ASKED for node in nodes if _words(node) & asked}
         self.possible = [half for node in self.nodes if node not in self.kept and (half := as_half(node))]
         self.out_of_range = hazards.exact | hazards.unsafe.keys()
-        converts, exact = {half.node for half in self.possible}, set(hazards.exact)
+        converts, exact = {half.node for half in self.possible}, hazards.exact | hazards.unfit
         for node in (node for node in nodes if node not in converts):
-            is_whole = self.kept.get(node) == ASKED or hazards.has_unfit_constant(node)
+            is_whole = self.kept.get(node) == ASKED
             exact.update(t.name for t in node.operands if is_whole or not may_store_as_half(t, node))
         self.wide = dict.fromkeys(exact & self.weights.keys(), UNSUPPORTED)  # each with the reason
 
@@ -154,6 +158,7 @@ class _Choice:
             reasons[half.node] = next(iter(causes), "")
         share = sum(self.weights[name] for name in self.stored()) / max(1, sum(self.weights.values()))
         sentences = [f"Converted {share:.1%} of the weights to float16." if self.weights else "Converted to float16."]
+        sentences = sentences if self.nodes else ["Found nothing in float32 to convert to float16."]
         for reason in filter(None, dict.fromkeys(reasons.values())):
             sentences.append(f"Kept in float32 for {reason}: {_listed(n for n in reasons if reasons[n] == reason)}.")
         return sentences

@@ -42,7 +42,8 @@ def as_half(node: Node) -> Half | None:
     """By the operator's schema. The types of its outputs must follow from those of its inputs."""
     if node.has_bodies or node.is_custom or node.obstacle or is_random(node) or _is_quantized(node):
         return None
-    found = schema(node.op, node.context.opset)
+    # This one's definition holds a float32 constant, so it is not valid in any other type.
+    found = schema(node.op, node.context.opset) if node.op != "MeanVarianceNormalization" else None
     if not found or not all(tensor.fact.dtype for tensor in (*node.inputs, *node.outputs) if tensor.name):
         return None
 

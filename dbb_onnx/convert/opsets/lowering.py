@@ -15,13 +15,15 @@ from dbb_onnx.graph import Builder, Graph, Node, operators
 from dbb_onnx.graph.axes import pad_amounts
 from dbb_onnx.graph.flat import all_nodes, flattened
 from dbb_onnx.graph.functions import Functions
+from dbb_onnx.graph.operators import REDUCTIONS
 
+Replacements = dict[str, tuple[str, ...]]  # for a node, those that take its place
 Adapter = Callable[[Node, Builder], list[str] | None]  # gives the new results, or None if it has no other way
 
 
-def lowered(model: ModelProto, storage: Storage, opset: int) -> ModelProto:
-    graph = Graph.of(flattened(model, storage), storage)
-    while _replace_newer(graph, opset):
+def lowered(model: ModelProto, storage: Storage, opset: int) -> tuple[ModelProto, Replacements]:
+    graph, replacements = Graph.of(flattened(model, storage), storage), Replacements()
+    while _replace_newer(graph, opset, replacements):
         graph.infer_all()
     result = graph.to_model()
     nodes = [node for node in all_nodes(Graph.of(result, storage)) if not node.is_custom]
@@ -35,23 +37,23 @@ def lowered(model: ModelProto, storage: Storage, opset: int) -> ModelProto:
     )
     result.ir_version = min(model.ir_version, least_ir_version(result))
     check_valid(result, model, storage)
-    return result
+    return result, replacements
 
 
-def _replace_newer(graph: Graph, opset: int) -> bool:
-    changed = graph.rewrite_bodies(lambda body: _replace_newer(body, opset))
+def _replace_newer(graph: Graph, opset: int, replacements: Replacements) -> bool:
+    changed = graph.rewrite_bodies(lambda body: _replace_newer(body, opset, replacements))
     for node in [node for node in graph.nodes if not node.is_custom]:
         try:
             respelled(node, opset) if node.is_attached else None
         except Refusal as refusal:
             build = Builder(graph, next(tensor for tensor in node.outputs if tensor.name), [node])
             if not (results := _otherwise(node, build)):
+                label = next((old for old, new in replacements.items() if node.label in new), node.label)
                 raise InputError(
-                    f"Cannot convert {node.kind} '{node.label}' to opset {opset}: {refusal.reason}; "
+                    f"Cannot convert {node.kind} '{label}' to opset {opset}: {refusal.reason}; "
                     "choose a newer opset, or cut the graph before that node."
                 ) from None
-            for last in build.nodes[-1:]:
-                last.name = last.proto.name = node.label
+            replacements[node.label] = tuple(each.label for each in build.nodes)
             graph.apply([build.finish({old: new for old, new in zip(node.outputs, results, strict=False) if old.name})])
             changed = True
     return changed
@@ -225,7 +227,9 @@ def _cast_like(node: Node, build: Builder) -> list[str] | None:
 
 
 def _reduction(node: Node, build: Builder) -> list[str] | None:
-    """Booleans are reduced as integers."""
+    """One that reduces nothing goes, and booleans are reduced as integers."""
+    if node.attributes.get("noop_with_empty_axes") and not node.operand(1):
+        return [node.inputs[0].name] if node.op in ("ReduceSum", "ReduceMean", "ReduceMin", "ReduceMax") else None
     if node.inputs[0].fact.dtype != TensorProto.BOOL:
         return None
     numbers = build.node("Cast", node.inputs[0].name, to=TensorProto.INT32)
@@ -235,7 +239,7 @@ def _reduction(node: Node, build: Builder) -> list[str] | None:
 _ADAPTERS: dict[str, Adapter] = {
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), _softmax),
     **dict.fromkeys(("Min", "Max", "Clip"), _extreme),
-    **dict.fromkeys(("ReduceMin", "ReduceMax"), _reduction),
+    **dict.fromkeys(REDUCTIONS, _reduction),
     "CastLike": _cast_like,
     "Gelu": _gelu,
     "Gemm": _gemm,

@@ -6,7 +6,7 @@ Only its nodes and new constants are taken. It loses functions and metadata, and
 from copy import deepcopy
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from dbb_onnx.convert.freeze import frozen
 from dbb_onnx.convert.opsets.seventh import to_seventh
@@ -14,7 +14,8 @@ from dbb_onnx.errors import InputError
 from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage, is_external
 from dbb_onnx.files.writing import is_bulky
-from dbb_onnx.graph.flat import flattened
+from dbb_onnx.graph import Graph, Node
+from dbb_onnx.graph.flat import all_nodes, flattened
 
 OLDEST_OPSET = 7  # before it, operators broadcast by other rules
 SPACER, MOST_ADDED = "dbb-onnx spacer ", 8  # tensors that the converter adds for a node
@@ -42,7 +43,7 @@ def raised(model: ModelProto, storage: Storage, opset: int) -> ModelProto:
         light = to_seventh(_converted(light, OLDEST_OPSET - 1))
     converted, result = _converted(light, opset), deepcopy(model)
     if old < 11 <= opset:
-        _mend_resizes(converted)
+        _mend(converted, model, storage)
     _restore_notes(converted, model)
 
     graph, stored = result.graph, {tensor.name for tensor in model.graph.initializer}
@@ -126,13 +127,33 @@ def _nodes(model: ModelProto) -> list[NodeProto]:
     return [node for graph in protos.graphs_in(model.graph) for node in graph.node]
 
 
-def _mend_resizes(model: ModelProto) -> None:
-    """The converter leaves them with opset 11's defaults, which sample other positions."""
-    for node in (node for node in _nodes(model) if node.op_type == "Resize" and not node.domain):
-        older = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        kept = [attribute for attribute in node.attribute if attribute.name not in older]
-        del node.attribute[:]
-        node.attribute.extend([*kept, *(helper.make_attribute(*item) for item in older.items())])
+def _mend(converted: ModelProto, source: ModelProto, storage: Storage) -> None:
+    """On the way to opset 11, the converter changes where a Resize samples, and writes all bounds as float32."""
+    graph = Graph.of(source, storage)
+    olds = {node.outputs[0].name: node for node in all_nodes(graph) if node.op in ("Resize", "Upsample", "Clip", "Pad")}
+    for body in reversed(list(protos.graphs_in(converted.graph))):
+        nodes = []
+        for node in body.node:
+            old = olds.get(node.output[0]) if node.output else None
+            if node.op_type == "Resize" and not node.domain:
+                _sample_as_before(node, old)
+            elif old and (dtype := old.inputs[0].fact.dtype) not in (0, TensorProto.FLOAT):
+                for at in (at for at in range(1 + (old.op == "Pad"), len(node.input)) if node.input[at]):
+                    nodes.append(
+                        helper.make_node("Cast", [node.input[at]], [graph.context.fresh_name("bound")], to=dtype)
+                    )
+                    node.input[at] = nodes[-1].output[0]
+            nodes.append(node)
+        del body.node[:]
+        body.node.extend(nodes)
+
+
+def _sample_as_before(resize: NodeProto, old: Node | None) -> None:
+    shrinks = old and old.op == "Resize" and old.inputs[1].fact.constant and old.inputs[1].value().max() <= 1
+    older = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil" if shrinks else "floor"}
+    kept = [attribute for attribute in resize.attribute if attribute.name not in older]
+    del resize.attribute[:]
+    resize.attribute.extend([*kept, *(helper.make_attribute(*item) for item in older.items())])
 
 
 def _restore_notes(converted: ModelProto, source: ModelProto) -> None:

@@ -8,6 +8,7 @@ from onnx import AttributeProto, NodeProto, defs, helper, numpy_helper
 
 from dbb_onnx.algebra.size import quotient
 from dbb_onnx.errors import Refusal
+from dbb_onnx.files import protos
 from dbb_onnx.graph import Node, operators
 from dbb_onnx.graph.operators import REDUCTIONS
 
@@ -17,7 +18,7 @@ FORMER_NAMES = {"constant_value": "value", "K": "k"}
 NEUTRAL = {"steps": 1, "dilations": 1, "training_mode": 0}  # for those that have no default in their schema
 IMMATERIAL = ("saturate", "round_mode", "stash_type", "seed")  # for types and modes that the older opset lacks anyway
 NEWER_VALUES = {"wrap": 19, "half_pixel_symmetric": 19, "max": 18, "min": 18}  # of modes and reductions
-NEGATIVE_AXES = 11  # the opset that brought them
+NEGATIVE_AXES, CARRIED_SEQUENCES = 11, 13  # the opsets that brought them
 
 
 def respelled(node: Node, opset: int) -> NodeProto:
@@ -57,8 +58,14 @@ def _defaults(schema: defs.OpSchema) -> Attributes:
 
 
 def _check_operands(node: Node, inputs: list[str], new: defs.OpSchema, opset: int) -> None:
-    if len(inputs) < new.min_input or not all(inputs[: new.min_input]) or len(node.outputs) > new.max_output:
+    required = (
+        name for name, formal in zip(inputs, new.inputs, strict=False) if formal.option != formal.option.Optional
+    )
+    if len(inputs) < new.min_input or not all(required) or len(node.outputs) > new.max_output:
         raise Refusal("it has other operands or results there")
+    results = (value for body in protos.bodies(node.proto) for value in body.output)
+    if opset < CARRIED_SEQUENCES and any(value.type.HasField("sequence_type") for value in results):
+        raise Refusal("it gives no sequences there")
     formals, bound = operators.operand_types(node.kind, opset), dict[str, int]()
     for at, tensor in enumerate(node.operands[: len(inputs)] if not node.has_bodies else ()):
         variable, allowed = formals[min(at, len(formals) - 1)]
@@ -149,8 +156,8 @@ def _quantizing(node: Node, attributes: Attributes, opset: int) -> None:
     del attributes["axis"]
 
 
-def _group_norm(node: Node, attributes: Attributes, opset: int) -> None:
-    raise Refusal("it has one scale for each group there")
+def _unlike(node: Node, attributes: Attributes, opset: int) -> None:
+    raise Refusal("its operands mean something else there")
 
 
 # Where the schemas do not tell all: the opset that brought the change, and a function that takes it back.
@@ -165,6 +172,7 @@ _CHANGES: dict[str, tuple[int, Callable[[Node, Attributes, int], None]]] = {
     "Resize": (11, _resize),
     "GridSample": (20, _grid_sample),
     "RoiAlign": (16, _roi_align),
-    "GroupNormalization": (21, _group_norm),
+    "GroupNormalization": (21, _unlike),
+    "Scan": (9, _unlike),
     "DFT": (20, lambda node, attributes, opset: attributes.update({"axis": -2} | attributes)),
 }

@@ -5,8 +5,9 @@ gone, and what its constants were written for.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, permutations
 from math import gcd, prod
 from operator import mul
 from typing import NamedTuple
@@ -16,8 +17,9 @@ from onnx import ModelProto
 from dbb_onnx.algebra import END, Dim, Size, guess
 from dbb_onnx.algebra.size import Symbol, product
 from dbb_onnx.convert.sizes.fixing import UNNAMED, Wishes, misfit, with_sizes
+from dbb_onnx.files import protos
 from dbb_onnx.files.storage import Storage
-from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor, concrete
+from dbb_onnx.graph import REALS, Builder, Graph, Node, Rewrite, Tensor, concrete
 from dbb_onnx.graph.axes import slice_bounds
 from dbb_onnx.graph.facts import input_fact
 from dbb_onnx.graph.flat import flattened
@@ -39,31 +41,36 @@ class _Part(NamedTuple):
         return self.holder.fact.dims[self.axis]
 
 
-def batch_axes(model: ModelProto, changed: Wishes) -> dict[str, int]:
-    """Of the axes that change, those that hold the batch: a first one, and any other that changes just as it does."""
+def batch_axes(model: ModelProto, changed: Wishes) -> list[dict[str, int]]:
+    """Which changed axes may hold the batch, the likeliest first: a first axis, and any that changes just as it does.
+
+    A first axis above one could also be a length, in an input of two or three axes.
+    """
     dims = {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in model.graph.input}
+    firsts = [(dims[name], wish) for (name, axis), wish in changed.items() if axis == 0 and len(dims[name]) > 1]
+    likely = {(shape[0], wish) for shape, wish in firsts}
+    certain = {(shape[0], wish) for shape, wish in firsts if shape[0] == 1 or len(shape) > 3}
+    places = sorted(changed, reverse=True)
+    return [
+        {name: axis for name, axis in places if axis < 2 and (dims[name][axis], changed[name, axis]) in steps}
+        for steps in ([likely, certain] if likely != certain else [likely])
+    ]
 
-    def is_batch(name: str) -> bool:
-        is_time_first = len(dims[name]) == 3 and dims[name][0] > 1 == dims[name][1]
-        return len(dims[name]) > 1 and not is_time_first
 
-    steps = {(dims[name][0], wish) for (name, axis), wish in changed.items() if axis == 0 and is_batch(name)}
-    alike = (place for place, wish in changed.items() if place[1] < 2 and (dims[place[0]][place[1]], wish) in steps)
-    return dict(sorted(alike, reverse=True))
-
-
-def freed(model: ModelProto, storage: Storage, changed: Wishes) -> ModelProto:
+def freed(model: ModelProto, storage: Storage, changed: Wishes, batch_axes: Mapping[str, int]) -> ModelProto:
     """With these axes open. Raises `InputError` that names a node which stands in the way of their new sizes."""
     old = Graph.of(model, storage)
     shapes = {name: list(map(guess, old.tensors[name].fact.dims)) for name, _ in changed}
     graph = Graph.of(flattened(with_sizes(model, dict.fromkeys(changed, UNNAMED)), storage), storage, shapes)
     for value in (value for value in graph.proto.input if value.name in shapes):  # a reader may have hinted at one
         graph.tensors[value.name].fact = input_fact(value.type, shapes[value.name])
-    follower = _Follower(graph, changed, batch_axes(model, changed))
-    for node in list(graph.nodes):
-        follower.visit(node)
+    _Follower(graph, changed, batch_axes).follow(graph)
     result = graph.to_model()
-    del result.graph.value_info[:]
+    for each in protos.graphs_in(result.graph):
+        del each.value_info[:]
+        for value in (*each.input, *each.output) if each is not result.graph else ():
+            for dim in value.type.tensor_type.shape.dim if value.type.tensor_type.elem_type in REALS else ():
+                dim.Clear()
     for value in result.graph.output:
         dims, shape = value.type.tensor_type.shape.dim, graph.tensors[value.name].fact.shape or ()
         for axis, dim in enumerate(dims):
@@ -74,7 +81,6 @@ def freed(model: ModelProto, storage: Storage, changed: Wishes) -> ModelProto:
 
 class _Follower:
     def __init__(self, graph: Graph, changed: Wishes, batch_axes: Mapping[str, int]) -> None:
-        self.graph = graph
         self.wanted: dict[Symbol, int] = {}  # for one that is to stay open, some other size
         self.batches: set[Symbol] = set()
         for (name, axis), wish in changed.items():
@@ -86,14 +92,29 @@ class _Follower:
         for name, _ in changed:
             self._note(graph.tensors[name])
 
-    def visit(self, node: Node) -> None:
-        self.graph.infer(node)
+    def follow(self, graph: Graph) -> bool:
+        for node in list(graph.nodes):
+            graph.infer(node)
+            if node.has_bodies:
+                graph.rewrite_bodies(partial(self._follow_within, node))
+                graph.infer(node)
+            else:
+                self._visit(node, graph)
+        return True
+
+    def _follow_within(self, owner: Node, body: Graph) -> bool:
+        return body.owner is owner and self.follow(body)
+
+    def _visit(self, node: Node, graph: Graph) -> None:
         results, last = list(node.outputs), node
-        if node.operands and all(t.fact.shape is not None for t in (*node.operands, *results[:1]) if t.name):
-            if rewrite := self._adapted(node, Builder(self.graph, results[0], [node])):
-                self.graph.apply([rewrite])
-                last = rewrite.nodes[-1]
-                self.graph.infer(last)
+        if node.operands and all(tensor.fact.shape is not None for tensor in node.operands if tensor.name):
+            self._check_positions(node)
+            is_known = all(tensor.fact.shape is not None for tensor in results if tensor.name)
+            if is_known and (
+                rewrite := self._adapted(node, Builder(graph, next(t for t in results if t.name), [node]))
+            ):
+                graph.apply([rewrite])
+                graph.infer(last := rewrite.nodes[-1])
             self._check(last)
         for tensor in results:
             self._note(tensor)
@@ -117,7 +138,7 @@ class _Follower:
             return self._with_target(node, 3, self._stretched(node, sizes), build)
         if node.op == "Slice" and node.is_plain:
             return self._to_the_end(node, build)
-        return self._for_every_row(node, build) if node.op in (*BROADCASTING, "Concat") else None
+        return self._for_every_row(node, build)
 
     def _with_target(self, node: Node, index: int, parts: Mapping[int, list[_Part]], build: Builder) -> Rewrite | None:
         """Each entry of a target grows as its parts do, unless it follows the data already."""
@@ -165,11 +186,12 @@ class _Follower:
         shift, holder, parts = len(new) - len(data.fact.dims), self.maps.get(tuple(new[2:])), {}
         for at, axis in enumerate(axes):
             dim = data.fact.dims[axis - shift] if axis >= shift else 1
-            if holder and axis > 1 and self._is_freed(holder.fact.dims[axis]) and data.is_data:
+            known = holder.fact.dims[axis] if holder and axis > 1 and data.is_data else 1
+            is_alike = not self._is_freed(dim) or concrete.free_symbols(dim) == concrete.free_symbols(known)
+            is_multiple = node.op == "Resize" and 0 in (new[axis] % guess(dim), guess(dim) % max(1, new[axis]))
+            if holder and self._is_freed(known) and is_alike:
                 parts[at] = [_Part(holder, axis)]
-            elif (
-                self._is_freed(dim) and new[axis] % guess(dim) == 0 and (node.op == "Resize" or new[axis] == guess(dim))
-            ):
+            elif self._is_freed(dim) and (is_multiple or new[axis] == guess(dim)):
                 parts[at] = [_Part(data, axis - shift)]
         return parts
 
@@ -183,20 +205,67 @@ class _Follower:
         return build.finish(build.slice(node.inputs[0].name, bounds | ends)) if ends else None
 
     def _for_every_row(self, node: Node, build: Builder) -> Rewrite | None:
-        """An operand without the batch, such as a class token, serves every row if its own rows are equal."""
-        rank = len(node.outputs[0].fact.dims)
-        joined = node.attributes["axis"] % rank - rank if node.op == "Concat" else None
-        axes = ((t, axis) for t in node.operands for axis in range(-len(t.fact.dims), 0) if axis != joined)
-        holder, axis = next((pair for pair in axes if self._is_batch(pair[0].fact.dims[pair[1]])), (None, 0))
+        """An operand that was made for the old batch, such as a class token or a first state, is repeated."""
         operands: dict[int, str] = {}
-        for at, tensor in enumerate(node.operands if holder else ()):
-            rows, name = tensor.fact.dims[axis] if len(tensor.fact.dims) >= -axis else 1, tensor.name
-            if rows != 1 and tensor.fact.constant and (tensor.value() == (row := tensor.value().take([0], axis))).all():
+        for at, axis, holder, own in self._meetings(node):
+            tensor, size = node.inputs[at], holder.fact.dims[own]
+            rows, name = tensor.fact.dims[axis], tensor.name
+            if not isinstance(rows, int) or at in operands or (rows == 1 and node.op in BROADCASTING):
+                continue
+            if (
+                rows == guess(size)
+                and tensor.fact.constant
+                and (tensor.value() == (row := tensor.value().take([0], axis))).all()
+            ):
                 rows, name = 1, build.constant("row", row)
-            if holder and rows == 1 and node.op == "Concat":
-                name = build.node("Expand", name, build.sizes([(holder.name, axis), *[1] * (-axis - 1)]))
-            operands |= {at: name} if name != tensor.name else {}
+            parts = self.joined.get(size, [])
+            if rows == 1:
+                wanted = build.sizes([(holder.name, own), *[1] * (-axis - 1)])
+                operands[at] = name if node.op in BROADCASTING else build.node("Expand", name, wanted)
+            elif rows == guess(size) and len(parts) == 1 and parts[0].before == 1 == guess(parts[0].size):
+                times = [
+                    (parts[0].holder.name, parts[0].axis) if each == axis else 1
+                    for each in range(-len(tensor.fact.dims), 0)
+                ]
+                operands[at] = build.node("Tile", name, build.sizes(times))
         return build.with_operands(node, operands) if operands else None
+
+    def _meetings(self, node: Node) -> Iterator[tuple[int, int, Tensor, int]]:
+        """An operand's position and axis, and the operand and axis that have the batch there, from the end."""
+        data = node.inputs[0]
+        if node.op in (*BROADCASTING, "Concat", "GatherElements", "GridSample"):
+            rank = len(node.outputs[0].fact.dims)
+            joined = node.attributes.get("axis", 0) % rank - rank if node.op in ("Concat", "GatherElements") else None
+            for (_, holder), (at, tensor) in permutations(enumerate(node.operands), 2) if node.arity < 64 else ():
+                shared = range(-min(len(holder.fact.dims), len(tensor.fact.dims)), 0)
+                yield from ((at, a, holder, a) for a in shared if a != joined and self._is_batch(holder.fact.dims[a]))
+        elif (
+            node.op in ("LSTM", "GRU", "RNN")
+            and not node.attributes.get("layout")
+            and self._is_batch(data.fact.dims[1])
+        ):
+            yield from ((at, axis, data, -2) for at, axis in ((4, -1), (5, -2), (6, -2)) if node.operand(at))
+
+    def _check_positions(self, node: Node) -> None:
+        """Nothing tells whether such a number was chosen, or was worked out from the old size."""
+        dims = node.inputs[0].fact.dims
+        if node.op == "Slice" and node.is_plain:
+            bounds = slice_bounds(node).items()
+            baked = [dims[axis] for axis, (start, end, _) in bounds if start > 1 or 1 < end < guess(dims[axis])]
+        elif node.op == "Gather" and (node.inputs[1].scalar or 0) > 1:
+            baked = [dims[node.attributes.get("axis", 0)]]
+        elif node.op in ("AveragePool", "MaxPool"):
+            baked = [
+                dim for dim, taps in zip(dims[2:], node.attributes["kernel_shape"], strict=False) if taps == guess(dim)
+            ]
+            baked = [] if any(node.attributes.get("pads", ())) else baked
+        elif node.op == "Squeeze":
+            axes = node.inputs[1].value() if node.operand(1) else node.attributes.get("axes", range(len(dims)))
+            baked = [dims[axis] for axis in axes if guess(dims[axis]) == 1]
+        else:
+            return
+        for size in filter(self._is_freed, baked):
+            raise misfit(node.kind, node.label, f"it was written for a size of {guess(size)}")
 
     def _check(self, node: Node) -> None:
         for size, fixed in [*concrete.demands(node), *self._other_demands(node)]:

@@ -1,6 +1,8 @@
 """Check a model whose sizes were freed against the original, which takes one batch of the old size at a time."""
 
+import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from itertools import islice
 
 import numpy as np
@@ -38,13 +40,24 @@ def check_rows(
         except RunError as error:
             raise Refusal(f"the original does not run: {error}") from error
         stacked = {name: np.concatenate([feed[name] for feed in feeds], axis) for name, axis in batch_axes.items()}
-        with Runner(harness, free, storage) as runner:
+        with Runner(harness, _with_names(free), storage) as runner:
             (found,) = runner.outcomes([feeds[0] | stacked])
     if isinstance(found, RunError):
+        if failed := re.search(r"running (\w+) node. Name:'(.*?)' Status", str(found)):
+            raise misfit(failed[1], failed[2], "it does not take another batch")
         raise _failure(free, storage, batch_axes, str(found))
     for name, types in count(graph).output_types.items():
         if problem := _problem([row[name] for row in rows], found[name], settings, types):
             raise _failure(free, storage, batch_axes, f"row by row, '{name}' {problem}")
+
+
+def _with_names(model: ModelProto) -> ModelProto:
+    """So that an error can name its node."""
+    model = deepcopy(model)
+    taken = {node.name for node in model.graph.node}
+    for node in (node for node in model.graph.node if not node.name and node.output[0] not in taken):
+        node.name = node.output[0]
+    return model
 
 
 def _rows(feeds: Feeds, original: Runner, batch_axes: Mapping[str, int]) -> tuple[list[Feed], list[Values]]:

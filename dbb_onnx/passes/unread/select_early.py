@@ -121,7 +121,7 @@ class _Patch:
 
     def _grow(self) -> Iterator[float]:
         """Takes in one node after another, and gives the gain so far; none where the patch could not end."""
-        pending, gain, loose = [self.last.inputs[0]], 0.0, set[Tensor]()
+        pending, gain, loose, has_work = [self.last.inputs[0]], 0.0, set[Tensor](), False
         for tensor in pending:
             node, spots = tensor.producer, self.reads[tensor]
             if not (node and node not in self.crossed and self._is_only_selected(tensor)):
@@ -137,7 +137,8 @@ class _Patch:
                 self.reads[operand].append(spot)
                 pending.append(operand)
                 loose |= set() if spot.is_whole and self._may_end(operand, node) else {operand}
-            yield 0 if loose else gain
+            has_work = has_work or _work(node) > 0
+            yield gain if has_work and not loose else 0
 
     def _is_only_selected(self, tensor: Tensor) -> bool:
         spots, readers = self.reads[tensor], [reader for reader in tensor.readers if reader.op != "Shape"]
@@ -208,8 +209,9 @@ class _Patch:
 
 
 def _work(node: Node) -> float:
+    """Another selection counts for nothing, or two would pass each other for ever."""
     swept = max(volume(tensor.fact.shape or ()) for tensor in (*node.inputs, *node.outputs))
-    return 0 if node.op in RESHAPES else multiply_adds(node) or cost.sweep(swept) - cost.NODE
+    return 0 if node.op in (*RESHAPES, *READERS) else multiply_adds(node) or cost.sweep(swept) - cost.NODE
 
 
 PASS = Pass(
