@@ -5,6 +5,7 @@ sizes: 9 14                       where to try symbolic sizes
 around: 120 60                    the mean and spread of the data
 nan: 3                            this channel of the data is NaN
 bytes: 1.1                        the result is at most this many times as large
+work: 0.2                         the result has at most this share of the multiply-adds
 runtime: reference                run on ONNX's reference evaluator
 """
 

@@ -32,7 +32,7 @@ def dtype_of(value):
 
 
 def parse(text, opset=17, ir=8):
-    """Inputs named w_* (signed) and p_* (positive) become seeded weights."""
+    """Inputs named w_* (signed) and p_* (positive) become seeded weights. w_a_T is w_a transposed."""
     header = "" if "ir_version" in text else f'<ir_version: {ir}, opset_import: ["" : {opset}, "local" : 1]>'
     model = onnx.parser.parse_model(header + text)
     random = np.random.default_rng(1)
@@ -40,6 +40,7 @@ def parse(text, opset=17, ir=8):
         if value.name.startswith(("w_", "p_")):
             shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
             data = random.normal(0, 0.5, shape) if value.name[0] == "w" else random.uniform(0.5, 1.5, shape)
+            data = weights(model)[value.name[:-2]].T if value.name.endswith("_T") else data
             model.graph.initializer.append(numpy_helper.from_array(data.astype(dtype_of(value)), value.name))
             if model.ir_version > 3:
                 model.graph.input.remove(value)
@@ -63,7 +64,7 @@ def feed(model, size):
     random, stored, values = np.random.default_rng(size), {tensor.name for tensor in model.graph.initializer}, {}
     for value in (value for value in model.graph.input if value.name not in stored):
         dims = value.type.tensor_type.shape.dim
-        shape = [dim.dim_value or (size + axis - 2 if axis else 1 + size % 2) for axis, dim in enumerate(dims)]
+        shape = [dim.dim_value or (max(size + axis - 2, 1) if axis else min(size, 1 + size % 2)) for axis, dim in enumerate(dims)]
         data = random.normal(0, 1, shape) if dtype_of(value).kind == "f" else np.full(shape, size % 2)
         values[value.name] = np.asarray(data, dtype_of(value))
     return values
@@ -110,6 +111,17 @@ def operators(model):
 
 def ops(model):
     return Counter(operators(model))
+
+
+def products(model, size):
+    """The multiply-adds of its MatMuls and Gemms, from the shapes that onnxruntime gives."""
+    probe = onnx.ModelProto.FromString(model.SerializeToString())
+    nodes = [node for node in model.graph.node if node.op_type in ("MatMul", "Gemm")]
+    names = list({name for node in nodes for name in (node.input[0], node.output[0])})
+    del probe.graph.output[:]
+    probe.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    values = dict(zip(names, run(probe, feed(model, size)), strict=True))
+    return sum(values[node.input[0]].shape[-1] * values[node.output[0]].size for node in nodes)
 
 
 def optimized(model, sizes=(9, 14), **options):

@@ -3,7 +3,7 @@
 import onnx
 import pytest
 from case_files import CASES, assert_same_as_noted, case_id, read_notes, sizes, uneven_transposed
-from helpers import operators, ops, optimized, parse, warnings
+from helpers import operators, ops, optimized, parse, products, warnings
 
 from dbb_onnx import apply_passes
 
@@ -20,6 +20,8 @@ def test_case(path, caplog):
         onnx.checker.check_model(result, full_check=True)
         assert_same_as_noted(model, result, notes)
     assert result.ByteSize() <= float(notes.get("bytes", "inf")) * model.ByteSize()
+    if "work" in notes:
+        assert products(result, 40) <= float(notes["work"]) * products(model, 40)
     assert uneven_transposed(result) <= uneven_transposed(model)
     assert not warnings(caplog)
 

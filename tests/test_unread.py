@@ -1,0 +1,224 @@
+"""Computing only what is read. Each graph is also compared with its original, at several sizes."""
+
+import numpy as np
+import onnx
+import pytest
+from helpers import assert_close, command, feed, operators, ops, optimized, parse, products, run, weights
+
+from dbb_onnx import InputError, apply_passes, optimize
+
+SIZES = (2, 9, 30)  # the first is one token
+CONSTANTS = """int64 first = {0}, int64 last = {-1}, int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2},
+  int64[1] back = {-2}, int64[1] end = {9999999999}, int64[2] rows = {-1,32}, int64[4] heads = {0,0,4,8},
+  int64[3] joined = {0,0,32}, float scale = {0.2}"""
+
+
+def layers(body, inputs="float[N,T,32] x", outputs="y", opset=17):
+    stored = "".join(f", float[32,32] w_{name}" for name in "abqkv" if f"w_{name}" in body)
+    model = parse(f"g ({inputs}{stored}) => ({outputs}) <{CONSTANTS}> {{ {body} }}", opset)
+    for value, array in zip(model.graph.output, run(model, feed(model, 9)), strict=True):
+        value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, [None] * array.ndim))
+    return model
+
+
+def share_of_work(model, **options):
+    return products(optimized(model, SIZES, **options), 40) / products(model, 40)
+
+
+PICKS = [
+    "y = Gather<axis=1>(z, first)",
+    "y = Gather<axis=-2>(z, last)",
+    "y = Slice(z, zero, one, one)",
+    "y = Slice(z, back, end, one)",
+]
+CARRYING = [
+    "z = Tanh(a)",
+    "z = Softmax(a)",
+    "z = Add(a, x)",
+    "m = ReduceMax<axes=[2]>(a) z = Sub(a, m)",
+    "t = Transpose<perm=[1,0,2]>(a) r = Relu(t) z = Transpose<perm=[1,0,2]>(r)",
+    "h = Reshape(a, heads) s = Softmax(h) z = Reshape(s, joined)",
+    "s = Shape(a) r = Relu(a) f = Reshape(r, rows) g = Gemm(f, w_b) z = Reshape(g, s)",
+    'r = Relu(a) z = Einsum<equation="ntc,cd->ntd">(r, w_b)',
+]
+
+
+@pytest.mark.parametrize("pick", PICKS)
+@pytest.mark.parametrize("steps", CARRYING)
+def test_a_selection_passes_what_carries_its_axis(steps, pick):
+    assert share_of_work(layers(f"a = MatMul(x, w_a) {steps} {pick}")) < 0.1
+
+
+@pytest.mark.parametrize("pick", PICKS)
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "z = Softmax<axis=1>(a)",
+        "z = CumSum<reverse=1>(a, one)",
+        "m = ReduceMax<axes=[1]>(a) z = Sub(a, m)",
+        'z = Einsum<equation="ntc,nuc->ntc">(a, a)',
+        "z = Concat<axis=1>(x, a, x)",
+    ],
+)
+def test_it_stops_at_what_mixes_its_axis(steps, pick):
+    assert share_of_work(layers(f"a = MatMul(x, w_a) {steps} {pick}")) == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_linear"),
+    [("z = Add(a, x)", True), ("z = Mul(a, scale)", True), ("z = Relu(a)", False), ("z = Mul(a, x)", False)],
+)
+def test_a_mean_passes_only_what_is_linear(steps, is_linear):
+    share = share_of_work(layers(f"r = Relu(x) a = MatMul(r, w_a) {steps} y = ReduceMean<axes=[1]>(z)"))
+    assert share < 0.1 if is_linear else share == 1
+
+
+def test_two_selections_do_not_pass_each_other_for_ever():
+    body = "a = Relu(x) b = ReduceMean<axes=[1]>(a) y = ReduceMean<axes=[2]>(b)"
+    assert operators(optimized(layers(body, "float[N,T,U,32] x"))).count("ReduceMean") <= 2
+
+
+def test_each_row_of_a_batch_keeps_its_own_best_boxes():
+    model = parse("""g (float[N,300,32] x, float[32,64] w_a) => (float[N,5,64] y)
+        <int64[1] five = {5}, int64[3] wide = {1,1,64}> {
+          s = ReduceMax<axes=[2]>(x)  best, at = TopK<axis=1>(s, five)  index = Tile(at, wide)
+          a = MatMul(x, w_a)  r = Relu(a)  y = GatherElements<axis=1>(r, index) }""")
+    assert share_of_work(model) < 0.1
+
+
+def test_a_selection_enters_the_branches_of_an_if():
+    branch = "{name} () => (float[N,T,32] {name}_y) {{ {name}_a = MatMul(x, w_{name}) {name}_y = Relu({name}_a) }}"
+    body = f"z = If(c) <then_branch = {branch.format(name='a')}, else_branch = {branch.format(name='b')}> {PICKS[1]}"
+    result = optimized(layers(body, "float[N,T,32] x, bool c"), SIZES)
+    assert [op for op in operators(result) if op in ("Gather", "MatMul")] == ["Gather", "MatMul"] * 2
+
+
+def test_a_kept_tensor_stays_whole():
+    assert share_of_work(layers(f"a = MatMul(x, w_a) z = Relu(a) {PICKS[0]}"), keep=["z"]) == 1
+
+
+ATTENTION = """q0 = MatMul(x, w_q)  k0 = MatMul(x, w_k)  v0 = MatMul(x, w_v)
+  k1 = Add(k0, w_c)  v1 = Add(v0, w_d)
+  q2 = Reshape(q0, heads)  k2 = Reshape(k1, heads)  v2 = Reshape(v1, heads)
+  q = Transpose<perm=[0,2,1,3]>(q2)  k = Transpose<perm=[0,2,3,1]>(k2)  v = Transpose<perm=[0,2,1,3]>(v2)
+  s0 = MatMul(q, k)  s1 = Mul(s0, scale)  s = Add(s1, mask)  p = Softmax(s)  c0 = MatMul(p, v)
+  c1 = Transpose<perm=[0,2,1,3]>(c0)  z = Reshape(c1, joined)  y = Gather<axis=1>(z, first)"""
+
+
+@pytest.mark.parametrize("mask", ["1,1,1,200", "1,1,200,200", "200,200"])
+def test_a_single_query_forms_no_keys_or_values(mask):
+    model = layers(ATTENTION, f"float[N,200,32] x, float[{mask}] mask, float[32] w_c, float[32] w_d")
+    assert 10 * share_of_work(model) < share_of_work(model, skip=["reorder-products"]) * 2 < 1 / 3
+
+
+def test_keys_that_go_into_a_cache_are_still_formed():
+    inputs = "float[N,200,32] x, float[200] mask, float[32] w_c, float[32] w_d"
+    result = optimized(layers(ATTENTION, inputs, "y, k, v"), SIZES)
+    assert products(result, 40) >= 2 * 200 * 32 * 32
+
+
+@pytest.mark.parametrize(
+    ("inputs", "is_reordered"),
+    [
+        ("float[64,64] a, float[64,64] b, float[64,1] c", True),
+        ("float[1,64] a, float[64,64] b, float[64,64] c", False),
+        ("float[M,64] a, float[64,64] b, float[64,8] c", False),  # dearer if M is 1
+        ("float16[64,64] a, float16[64,64] b, float16[64,1] c", False),
+    ],
+)
+def test_products_are_reordered_only_if_no_size_gets_dearer(inputs, is_reordered):
+    model = parse(f"g ({inputs}) => ({inputs.partition('[')[0]}[?,?] y) {{ ab = MatMul(a, b) y = MatMul(ab, c) }}")
+    assert list(optimized(model).graph.node[0].input) == (["b", "c"] if is_reordered else ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("repeat", "is_grouped"),
+    [
+        ("u = Unsqueeze(k, two) e = Expand(u, thrice) r = Reshape(e, heads)", True),
+        ("u = Unsqueeze(k, two) e = Tile(u, thrice) r = Reshape(e, heads)", True),
+        ("r = Gather<axis=1>(k, in_a_row)", True),
+        ("r = Gather<axis=1>(k, in_turns)", False),
+        ("u = Unsqueeze(k, one) e = Expand(u, outer) r = Reshape(e, heads)", False),
+    ],
+)
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
+def test_queries_are_grouped_if_each_head_is_repeated_in_a_row(repeat, is_grouped, target):
+    model = parse(f"""g (float[N,6,S,8] q, float[N,2,T,8] k) => (float[N,6,S,T] y)
+        <int64[1] one = {{1}}, int64[1] two = {{2}}, int64[5] thrice = {{1,1,3,1,1}}, int64[5] outer = {{1,3,1,1,1}},
+         int64[4] heads = {{0,6,-1,8}}, int64[6] in_a_row = {{0,0,0,1,1,1}}, int64[6] in_turns = {{0,1,0,1,0,1}}>
+        {{ {repeat} t = Transpose<perm=[0,1,3,2]>(r) y = MatMul(q, t) }}""")
+    result = optimized(model, SIZES, target=target)
+    (keys,) = (node.input[1] for node in result.graph.node if node.op_type == "MatMul")
+    result.graph.output.append(onnx.helper.make_empty_tensor_value_info(keys))
+    assert run(result, feed(model, 9))[-1].shape[1] == (2 if is_grouped and target == "onnxruntime" else 6)
+
+
+TIED = """g (int64[N,T] ids, float[200,8] w_table, float[8,200] w_table_T) => (float[N,T,200] y) {
+  x = Gather(w_table, ids)  h = Tanh(x)  y = MatMul(h, w_table_T) }"""
+
+
+def test_tables_that_differ_in_one_bit_are_not_tied():
+    model = parse(TIED)
+    head = weights(model)["w_table_T"].copy()
+    head[-1, -1] = np.nextafter(head[-1, -1], np.float32(9))
+    model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(head, "w_table_T"))
+    assert len(weights(optimized(model))) == 2
+
+
+def test_a_table_is_tied_with_a_head_inside_an_if():
+    head = "{0} () => (float[N,T,200] {0}_y) {{ {0}_h = {1}(x) {0}_y = MatMul({0}_h, w_table_T) }}"
+    choice = f"y = If(c) <then_branch = {head.format('a', 'Tanh')}, else_branch = {head.format('b', 'Relu')}>"
+    model = parse(TIED.replace("ids,", "ids, bool c,").replace("h = Tanh(x)  y = MatMul(h, w_table_T)", choice))
+    assert list(weights(optimized(model))) == ["w_table"]
+
+
+def test_a_slice_with_a_step_joins_the_one_before():
+    body = "a = Slice(x, one, end, one, two) y = Slice(a, one, end, one, two)"
+    assert ops(optimized(layers(body), (9, 14, 30))) == {"Slice": 1}
+
+
+HEAD = layers("hidden = Tanh(x) logits = MatMul(hidden, w_a)", outputs="logits, hidden")
+
+
+@pytest.mark.parametrize(
+    ("text", "index"),
+    [
+        (":, -1:", np.s_[:, -1:]),
+        (":,-1", np.s_[:, -1]),
+        ("..., 4:20:3", np.s_[..., 4:20:3]),
+        ("0, ::-1", np.s_[0, ::-1]),
+        (":", np.s_[:]),
+    ],
+)
+def test_part_of_an_output_keeps_its_name_and_the_others_stay(text, index):
+    result, report = optimize(HEAD, slice_outputs=[f"logits[{text}]"], strict=True)
+    onnx.checker.check_model(result, full_check=True)
+    assert [value.name for value in result.graph.output] == ["logits", "hidden"]
+    assert report.verification.comparisons
+    logits, hidden = run(HEAD, values := feed(HEAD, 9))
+    assert_close([logits[index], hidden], run(result, values))
+
+
+def test_only_that_part_is_computed():
+    assert products(apply_passes(HEAD, slice_outputs=["logits[:, -1:]"]), 40) < 0.1 * products(HEAD, 40)
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["logits"], "not of the form"),
+        (["scores[0]"], "no output named 'scores'"),
+        (["logits[0,0,0,0]"], "has 3 axes"),
+        (["logits[:, a]"], "neither a number nor a range"),
+        (["logits[..., 32]"], "keeps nothing"),
+        (["logits[::0]"], "keeps nothing"),
+        (["logits[0]", "logits[1]"], "give one"),
+    ],
+)
+def test_a_bad_part_is_refused_and_nothing_is_written(texts, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        apply_passes(HEAD, slice_outputs=texts)
+    onnx.save(HEAD, tmp_path / "in.onnx")
+    options = [word for text in texts for word in ("--slice-output", text)]
+    assert command("optimize", tmp_path / "in.onnx", tmp_path / "out.onnx", *options).exit_code == 2
+    assert not (tmp_path / "out.onnx").exists()
