@@ -64,7 +64,10 @@ def feed(model, size):
     random, stored, values = np.random.default_rng(size), {tensor.name for tensor in model.graph.initializer}, {}
     for value in (value for value in model.graph.input if value.name not in stored):
         dims = value.type.tensor_type.shape.dim
-        shape = [dim.dim_value or (max(size + axis - 2, 1) if axis else min(size, 1 + size % 2)) for axis, dim in enumerate(dims)]
+        shape = [
+            dim.dim_value or (max(size + axis - 2, 1) if axis else min(size, 1 + size % 2))
+            for axis, dim in enumerate(dims)
+        ]
         data = random.normal(0, 1, shape) if dtype_of(value).kind == "f" else np.full(shape, size % 2)
         values[value.name] = np.asarray(data, dtype_of(value))
     return values

@@ -38,7 +38,7 @@ CARRYING = [
     "m = ReduceMax<axes=[2]>(a) z = Sub(a, m)",
     "t = Transpose<perm=[1,0,2]>(a) r = Relu(t) z = Transpose<perm=[1,0,2]>(r)",
     "h = Reshape(a, heads) s = Softmax(h) z = Reshape(s, joined)",
-    "s = Shape(a) r = Relu(a) f = Reshape(r, rows) g = Gemm(f, w_b) z = Reshape(g, s)",
+    "s = Shape(a) r = Relu(a) f = Reshape(r, rows) g = Gemm(f, w_b) z = Reshape<allowzero=1>(g, s)",
     'r = Relu(a) z = Einsum<equation="ntc,cd->ntd">(r, w_b)',
 ]
 

@@ -116,6 +116,14 @@ def aimed_size(spot: Spot, found: Crossing, selection: Selection) -> int | None:
     return None if found.spots[0].is_whole else -1
 
 
+def can_cap(reshape: Node, spot: Spot, found: Crossing, selection: Selection) -> bool:
+    """Whether the lesser of its old entry and `selection.most` will do for a -1, which fails on an empty batch."""
+    is_literal = (
+        reshape.attributes.get("allowzero") and reshape.inputs[1].fact.symbolic_value()[spot.axis] == spot.length
+    )
+    return bool(is_literal and selection.most and spot.is_whole and not found.selects_again)
+
+
 def _can_aim(reshape: Node, spot: Spot, found: Crossing, selection: Selection) -> bool:
     """Whether its target can be written for the selection."""
     if not reshape.inputs[1].fact.is_small:
@@ -123,7 +131,7 @@ def _can_aim(reshape: Node, spot: Spot, found: Crossing, selection: Selection) -
     target, source = reshape.inputs[1].fact.symbolic_value().tolist(), found.spots[0].axis
     if source != spot.axis and target[source : source + 1] == [0] and not reshape.attributes.get("allowzero"):
         return False
-    if target[spot.axis] == -1 or aimed_size(spot, found, selection) != -1:
+    if target[spot.axis] == -1 or aimed_size(spot, found, selection) != -1 or can_cap(reshape, spot, found, selection):
         return True
     others = (size for axis, size in enumerate(reshape.outputs[0].fact.dims) if axis != spot.axis)
     return -1 not in target and all(least(size) > 0 for size in others)

@@ -18,7 +18,7 @@ from dbb_onnx.graph.work import multiply_adds
 from dbb_onnx.linear.fused import fused_nodes
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.helpers.shapes import shape_readers, shapes_anew
-from dbb_onnx.passes.unread.crossing import Crossing, Spot, aimed_size, crossing
+from dbb_onnx.passes.unread.crossing import Crossing, Spot, aimed_size, can_cap, crossing
 from dbb_onnx.passes.unread.selections import LAST, READERS, Selection, selections
 
 MOST_KEPT = 1 / 2  # of the positions; for less gain, it is not worth hiding a pattern from a runtime
@@ -203,6 +203,9 @@ class _Patch:
         for at, entry in enumerate(entries):
             if at != spot.axis and isinstance(entry, Size):
                 parts.append(build.node("Gather", target.name, build.indices("entry", [at])))
+            elif at == spot.axis and size == -1 and can_cap(reshape, spot, found, self.selection):
+                whole = build.node("Gather", target.name, build.indices("entry", [at]))
+                parts.append(build.node("Min", whole, build.indices("most", [self.selection.most or 0])))
             else:
                 parts.append(build.sizes([size if at == spot.axis else entry]))
         return build.node("Concat", *parts, axis=0)

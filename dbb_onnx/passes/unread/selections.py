@@ -22,6 +22,7 @@ class Selection(NamedTuple):
     rest: Callable[[Builder, str], str] = lambda build, name: name  # what else the node does
     is_edge: bool = False  # so many from either end, which is also right for an operand of one that is broadcast
     end: int | None = None  # 0 or -1, if it keeps just that position
+    most: int | None = None  # if it keeps so many, or all there are
     is_mean: bool = False
     may_vanish: bool = False  # it can keep nothing of an axis that is not empty
     batch: Dim = 1  # the size of the first axis, if each row picks other positions
@@ -56,7 +57,9 @@ def _slice(node: Node) -> Iterator[Selection]:
         else:
             may_vanish = not is_edge and least(count) < 1
             selection = Selection(axis, count, _slicing(start, end, step), is_edge=is_edge, may_vanish=may_vanish)
-            selection = selection._replace(end=start if is_edge and 1 in (end, -start) else None)
+            if is_edge:
+                most = -start or end
+                selection = selection._replace(most=most, end=start if most == 1 else None)
         yield selection._replace(rest=_sliced({at: bound for at, bound in bounds.items() if at != axis}))
     yield from () if bounds else _computed_edge(node)
 
