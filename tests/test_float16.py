@@ -57,6 +57,31 @@ HAZARDS = {
         "t = MatMul(at, k) c = Sin(t) y = Add(a, c)",
         {"x": ONES, "at": np.float32([[987.3]])},
     ),
+    "angles from an Einsum": (
+        "(float[B,8] x, int64[B] at) => (float[B,8] y) <float[8] k = {1,0.7,0.3,0.1,0.07,0.03,0.01,0.001}>",
+        'f = Cast<to=1>(at) t = Einsum<equation="b,d->bd">(f, k) c = Cos(t) y = Mul(a, c)',
+        {"x": ONES, "at": np.array([30001])},
+    ),
+    "time steps through a Gemm": (
+        "(float[B,8] x, float[B,1] at, float[1,8] w_f, float[8] w_b) => (float[B,8] y)",
+        "t = Gemm(at, w_f, w_b) c = Sin(t) y = Add(a, c)",
+        {"x": ONES, "at": np.float32([[987.3]])},
+    ),
+    "a time compared with a length": (
+        "(float[B,8] x, float[B] at, int64[B] n) => (float[B,8] y, bool[B] m)",
+        "y = Relu(a) f = Cast<to=1>(n) r = Abs(at) m = Less(r, f)",
+        {"x": ONES, "at": np.float32([3001]), "n": np.array([3001])},
+    ),
+    "epsilon under a power": (
+        "(float[B,8] x) => (float[B,8] y) <float k = {1e-12}, float h = {-0.5}>",
+        "b = Abs(a) e = Add(b, k) p = Pow(e, h) g = Exp(a) s = Mul(p, g) y = Mul(s, a)",
+        {"x": np.concatenate([ONES, 0 * ONES])},
+    ),
+    "sum of a Softmax over another axis": (
+        "(float[B,T,8] x) => (float[B,1,8] y) <int64[1] one = {1}>",
+        "s = Softmax(a) y = ReduceSum(s, one)",
+        {"x": np.tile(ROWS, (1, 100_000, 1))},
+    ),
     "lengths": (
         "(float[B,8] x, int64[B] n) => (float[B,8] y, int64[B] m) <float two = {2}>",
         "y = Relu(a) f = Cast<to=1>(n) h = Div(f, two) m = Cast<to=7>(h)",
@@ -218,3 +243,17 @@ def test_a_time_step_stays_float32_among_float16_inputs():
     result, said = halved(parse(f"g {header} {{ a = Tanh(x) {body} }}"), float16_io=True)
     assert [types_of(result)[name] for name in ("x", "at", "y")] == [FLOAT16, FLOAT, FLOAT16]
     assert "except 'at'" in said
+
+
+@pytest.mark.parametrize("name", ["MatMul", "m"])
+def test_a_kept_node_stays_float32_once_it_is_merged(name):
+    model = parse("""g (float[N,64] x, float[64,64] w_a, float[64] w_b) => (float[N,64] y) {
+        [m] p = MatMul(x, w_a) a = Add(p, w_b) y = Relu(a) }""")
+    result, _ = halved(model, keep_float32=[name])
+    assert {array.dtype.name for array in weights(result).values()} == {"float32"}
+
+
+def test_an_input_that_is_an_output_too():
+    model = parse("g (float[B,8] x, float[8,8] w_a) => (float[B,8] x, float[B,8] y) { y = MatMul(x, w_a) }")
+    result, _ = halved(model)
+    assert_agree(model, result, feed(model, 9))

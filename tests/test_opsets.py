@@ -146,3 +146,26 @@ def test_opset_6_broadcasts_from_an_axis(node, where):
         parse(f"g (float[N,3,3,3] x) => (float[N,3,3,3] y) {where} y = {node}(x, k) }}", 6, 4), opset=13
     )
     assert run(result, {"x": -np.ones((1, 3, 3, 3), np.float32)})[0][0, :, 0, 0].tolist() == [-1, -2, -3]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "double"])
+@pytest.mark.parametrize("bounds", ["<min=-0.5, max=0.25>", "<max=0.25>", "<min=-0.5, max=3e38>"])
+def test_raised_bounds_have_the_type_of_the_data(dtype, bounds):
+    body = f"p = Pad<pads=[0,1,0,1], value=-0.125>(x) y = Clip{bounds}(p)"
+    result = apply_passes(parse(f"g ({dtype}[N,4] x) => ({dtype}[N,6] y) {{ {body} }}", 9), opset=13)
+    onnx.checker.check_model(result, full_check=True)
+    x = feed(result, 9)["x"]
+    low, high = (-0.5 if "min" in bounds else None), (0.25 if "0.25" in bounds else None)
+    assert_close([np.pad(x, [(0, 0), (1, 1)], constant_values=-0.125).clip(low, high)], run(result, {"x": x}))
+
+
+def test_constants_that_broadcast_by_the_old_rules_are_raised():
+    body = "a = Constant<value=float[2]{1,2}>() b = Constant<value=float{2}>() c = Mul<broadcast=1>(a, b)"
+    model = parse(f"g (float[N,2] x) => (float[N,2] y) {{ {body} y = Add<broadcast=1>(x, c) }}", 6, ir=3)
+    assert_close([np.float32([[3, 5]])], run(optimize(model, opset=13).model, {"x": np.ones((1, 2), "f")}))
+
+
+def test_a_loop_without_a_condition_is_lowered():
+    body = "b (int64 i, bool c, float[2] a) => (bool d, float[2] r) { d = Identity(c) r = Neg(a) }"
+    model = parse(f'g (float[2] x, int64 n) => (float[2] y) {{ y = Loop(n, "", x) <body = {body}> }}', 13)
+    assert_close(run(model, feed(model, 9)), run(apply_passes(model, opset=11), feed(model, 9)))

@@ -31,6 +31,10 @@ BATCHED = {
     "resize": "(float[1,2,3,3] x) => (float[1,2,6,6] y) <int64[4] s = {1,2,6,6}> { y = Resize(x, , , s) }",
     "open length": """(float[1,T,6] x) => (float[1,T,2,3] y) <int64[1] one = {1}, int64[2] k = {2,3}> {
         n = Shape<start=1, end=2>(x) s = Concat<axis=0>(one, n, k) y = Reshape(x, s) }""",
+    "a first state": """(float[1,5,4] x, float[1,12,4] w_w, float[1,12,3] w_r) => (float[1,3] y) <float[1,1,3] z = {0,0,0}, int64[2] s = {1,3}> {
+        t = Transpose<perm=[1,0,2]>(x) o, h = LSTM<hidden_size=3>(t, w_w, w_r, , , z, z) y = Reshape(h, s) }""",
+    "in an If": """(float[1,2,3] x) => (float[1,6] y) <int64[2] s = {1,6}, float k = {1000}> { m = ReduceMax<keepdims=0>(x) c = Less(m, k)
+        y = If(c) <then_branch = t () => (float[1,6] p) { p = Reshape(x, s) }, else_branch = e () => (float[1,6] q) { n = Neg(x) q = Reshape(n, s) }> }""",
     "two rows": """(float[2,3,4] x) => (float[2,3,5] y) <float[2,3,1] k = {1,2,3,1,2,3}, int64[3] s = {2,3,5}, int64[1] a = {0}, int64[1] b = {2}> {
         c = Concat<axis=2>(x, k) e = Expand(c, s) y = Slice(e, a, b, a) }""",
 }
@@ -132,3 +136,16 @@ def test_work_is_counted_at_the_same_sizes_before_and_after():
     text = "g (float[N,T,4] x, float[4,4] w_a) => (float[N,T,4] y) { y = MatMul(x, w_a) }"
     report = optimize(parse(text), fix_shapes={"N": 2}).report
     assert report.before.multiply_adds == report.after.multiply_adds
+
+
+def test_one_number_does_not_fill_an_input_of_open_size():
+    model = parse("g (float[N,3] x, float[N,3] s) => (float[N,3] y) { y = Mul(x, s) }")
+    with pytest.raises(InputError, match="one number cannot fill"):
+        apply_passes(model, fix_values={"s": 2})
+
+
+def test_a_value_is_fixed_where_initializers_have_to_be_inputs():
+    model = parse("g (float[N,3] x, float[1] s) => (float[N,3] y) { y = Mul(x, s) }", 8, ir=3)
+    result = apply_passes(model, fix_values={"s": 2})
+    onnx.checker.check_model(result, full_check=True)
+    assert_close([2 * noise(2, 3)], run(result, {"x": noise(2, 3)}))

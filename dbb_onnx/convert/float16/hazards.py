@@ -23,6 +23,7 @@ VANISHING = 2.0**-24  # and below this, all of them
 
 COUNTERS = [TensorProto.DataType.Value(f"{sign}INT{bits}") for sign in ("", "U") for bits in (16, 32, 64)]
 NEED_ALL_DIGITS = ("Sin", "Cos", "Tan", "Mod", "Floor", "Ceil", "Round", "Range")
+COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 PASS_DIGITS_ON = ELEMENTWISE | REARRANGING | REDUCTIONS | {*RESIZES, "CumSum", "Pad", "ScatterND"}
 PRODUCTS = (*FILTER_OPS, "Einsum")
 BOUNDED = ("Sin", "Cos", "Tanh", "Erf", "Sigmoid", "HardSigmoid", "Softsign", "Sign", "Softmax", "Hardmax")
@@ -75,6 +76,7 @@ class Hazards:
 
     def _look_back(self, step: _Step) -> None:
         is_counted = step.op == "Cast" and step.outputs[0].fact.dtype in COUNTERS
+        is_counted |= step.op in COMPARISONS and any(_counts(t.chain(REARRANGING)[0].producer) for t in step.inputs)
         passes_on = step.op in PASS_DIGITS_ON or (step.op in PRODUCTS and not _mixes_channels(step))
         if step.op == "GridSample":
             self._keep(step, Hazard.POSITION)
@@ -135,8 +137,7 @@ class Hazards:
             return Hazard.SUM
         if 0 < node.attributes.get("epsilon", 1) < VANISHING or _is_summed_square(node):
             return Hazard.TINY
-        is_counter = step.op in ("Cast", "CastLike") and step.inputs[0].fact.dtype in COUNTERS
-        return Hazard.POSITION if is_counter or step.op == "Range" else None
+        return Hazard.POSITION if _counts(node) else None
 
     def _is_back_in_range(self, step: _Step, hazard: Hazard) -> bool:
         """As a normalized tensor is, and as ordinary data is once it has been scaled or shifted by such a tensor."""
@@ -148,9 +149,15 @@ class Hazards:
             return is_quotient or (step.op == "Mul" and Hazard.TINY in hazards)
         if step.op in ("Mul", "Div") and any(_follows_from(a, b) for a, b in permutations(step.inputs)):
             return None in hazards
-        if hazard is Hazard.TINY and (step.op == "Div" or step.outputs[0].name in self._guarded):
+        if hazard is Hazard.TINY and (step.op in ("Mul", "Div") or step.outputs[0].name in self._guarded):
             return False
         return _mixes_channels(step) or any(t.is_data and t.name not in self.unsafe for t in _reals(step.inputs))
+
+
+def _counts(node: Node | None) -> bool:
+    if node and node.op in ("Cast", "CastLike"):
+        return node.inputs[0].fact.dtype in COUNTERS
+    return node is not None and node.op == "Range"
 
 
 def _follows_from(result: Tensor, source: Tensor) -> bool:

@@ -5,8 +5,9 @@ Only its nodes and new constants are taken. It loses functions and metadata, and
 
 from copy import deepcopy
 
+import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from dbb_onnx.convert.freeze import frozen
 from dbb_onnx.convert.opsets.seventh import to_seventh
@@ -41,9 +42,8 @@ def raised(model: ModelProto, storage: Storage, opset: int) -> ModelProto:
     light.ir_version = ir_version
     if old < OLDEST_OPSET:
         light = to_seventh(_converted(light, OLDEST_OPSET - 1))
-    converted, result = _converted(light, opset), deepcopy(model)
-    if old < 11 <= opset:
-        _mend(converted, model, storage)
+    converted = _past_tenth(light, opset, Graph.of(model, storage)) if old < 11 <= opset else _converted(light, opset)
+    result = deepcopy(model)
     _restore_notes(converted, model)
 
     graph, stored = result.graph, {tensor.name for tensor in model.graph.initializer}
@@ -127,25 +127,43 @@ def _nodes(model: ModelProto) -> list[NodeProto]:
     return [node for graph in protos.graphs_in(model.graph) for node in graph.node]
 
 
-def _mend(converted: ModelProto, source: ModelProto, storage: Storage) -> None:
+def _past_tenth(model: ModelProto, opset: int, source: Graph) -> ModelProto:
     """On the way to opset 11, the converter changes where a Resize samples, and writes all bounds as float32."""
-    graph = Graph.of(source, storage)
-    olds = {node.outputs[0].name: node for node in all_nodes(graph) if node.op in ("Resize", "Upsample", "Clip", "Pad")}
+    olds = {node.outputs[0].name: node for node in all_nodes(source) if node.outputs}
+    bounded = {name: node for name, node in olds.items() if _has_bounds_of_another_type(node)}
+    for node in (node for node in _nodes(model) if node.output and node.output[0] in bounded):
+        pads = [each for each in node.attribute if each.name == "pads"]
+        del node.attribute[:]  # so that the converter finds no bound to write
+        node.attribute.extend([*pads, helper.make_attribute("mode", "edge")] if pads else [])
+    converted = _converted(model, opset)
     for body in reversed(list(protos.graphs_in(converted.graph))):
-        nodes = []
-        for node in body.node:
-            old = olds.get(node.output[0]) if node.output else None
-            if node.op_type == "Resize" and not node.domain:
-                _sample_as_before(node, old)
-            elif old and (dtype := old.inputs[0].fact.dtype) not in (0, TensorProto.FLOAT):
-                for at in (at for at in range(1 + (old.op == "Pad"), len(node.input)) if node.input[at]):
-                    nodes.append(
-                        helper.make_node("Cast", [node.input[at]], [graph.context.fresh_name("bound")], to=dtype)
-                    )
-                    node.input[at] = nodes[-1].output[0]
-            nodes.append(node)
-        del body.node[:]
-        body.node.extend(nodes)
+        constants = []
+        for node in (node for node in body.node if node.output and not node.domain):
+            if node.op_type == "Resize":
+                _sample_as_before(node, olds.get(node.output[0]))
+            elif old := bounded.get(node.output[0]):
+                constants += _give_bounds(node, old)
+        for constant in constants:
+            body.node.insert(0, constant)
+    return converted
+
+
+def _has_bounds_of_another_type(node: Node) -> bool:
+    is_bounded = node.op == "Clip" or (node.op == "Pad" and node.attributes.get("mode", "constant") == "constant")
+    return is_bounded and node.inputs[0].fact.dtype not in (0, TensorProto.FLOAT)
+
+
+def _give_bounds(node: NodeProto, old: Node) -> list[NodeProto]:
+    """Returns the Constants that hold them."""
+    constants = []
+    del node.attribute[:], node.input[1 + (old.op == "Pad") :]
+    for bound in ("value",) if old.op == "Pad" else ("min", "max"):
+        node.input.append(old.context.fresh_name(bound) if bound in old.attributes else "")
+        if node.input[-1]:
+            with np.errstate(over="ignore"):
+                value = numpy_helper.from_array(np.array(old.attributes[bound], old.inputs[0].fact.numpy_type))
+            constants.append(helper.make_node("Constant", [], node.input[-1:], value=value))
+    return constants
 
 
 def _sample_as_before(resize: NodeProto, old: Node | None) -> None:
