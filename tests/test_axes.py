@@ -26,7 +26,10 @@ CONSTANTS = """<int64[1] one = {1}, int64[1] two = {2}, int64[1] three = {3}, in
         ("BatchNormalization(x, c, c, c, ones)", [0, 1, 2, 3]),
         ("MatMul(x, m)", [0, 1, 2, 3]),
         ("Gemm<transB=1>(rows, matrix, bias)", [0, 1]),
-        ("Conv(x, k, bias)", [0, 1]),
+        ("Conv(x, k, bias)", [0, 1, 3]),
+        ("Conv<strides=[1,2]>(x, k)", [0, 1]),
+        ("Conv<pads=[0,0,0,1]>(x, k)", [0, 1]),
+        ("Split<axis=1>(x)", [0, 2, 3]),
         ("Conv<group=4>(x, depthwise)", [0, 1]),
         ("MaxPool<kernel_shape=[2,2]>(x)", [0, 1]),
         ("Reshape(x, joined)", [0, 1]),
@@ -62,3 +65,8 @@ def test_a_carried_axis_can_be_reordered_on_either_side(call, carried):
 def test_an_axis_is_carried_broadcast_or_mixed():
     (node,) = view(parse("g (float[2,4,6,5] x, float[1,5,3] m) => (y) { y = MatMul(x, m) }")).nodes
     assert roles(node) == [[0, 1, 2, MIXED], [BROADCAST, MIXED, 3]]
+
+
+def test_no_axis_is_carried_into_a_result_whose_reader_takes_another_rank():
+    text = "g (float[1,4,6,6,2] x, int64[K] s, float[4,4,1,1] w_a) => (y) { r = Resize(x, , , s) y = Conv(r, w_a) }"
+    assert roles(view(parse(text)).nodes[0])[0] == [MIXED] * 5

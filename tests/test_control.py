@@ -143,6 +143,19 @@ def test_an_excused_difference_is_printed_as_it_is(gain, words):
     assert f"tolerance of {verification.comparisons[0].tolerance:.1e}" in summary(verification)
 
 
+def test_rounding_that_grows_between_two_cuts_is_held_against_a_control_of_that_stage():
+    text = """g (float[1,64] x) => (float[1,64] y) <float a = {%s}, float b = {%s}> {
+      m%s = Mul(x, a)  n%s = Mul(m%s, b)  y = Sin(n%s) }"""
+    first, same, other = (
+        parse(text % (a, b, *[tag] * 4)) for a, b, tag in ((1.1, 3e4, 1), (3e4, 1.1, 2), (3e4, 1.2, 2))
+    )
+    values = np.random.default_rng(0).normal(size=(1, 64)).astype(np.float32)
+    verification = verify(first, same, inputs=values)
+    assert verification.ok
+    assert "in stages" in summary(verification)
+    assert verify(first, other, inputs=values).mismatches
+
+
 def sample():
     return np.random.default_rng(0).normal(1, 1, (1, 4, 9, 9)).astype(np.float32)
 

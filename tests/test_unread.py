@@ -35,6 +35,8 @@ CARRYING = [
     "z = Tanh(a)",
     "z = Softmax(a)",
     "z = Add(a, x)",
+    "l, r = Split<axis=2>(a) g = Tanh(l) z = Mul(g, r)",
+    "l, unread = Split<axis=2>(a) z = Tanh(l)",
     "m = ReduceMax<axes=[2]>(a) z = Sub(a, m)",
     "t = Transpose<perm=[1,0,2]>(a) r = Relu(t) z = Transpose<perm=[1,0,2]>(r)",
     "h = Reshape(a, heads) s = Softmax(h) z = Reshape(s, joined)",
@@ -58,6 +60,7 @@ def test_a_selection_passes_what_carries_its_axis(steps, pick):
         "m = ReduceMax<axes=[1]>(a) z = Sub(a, m)",
         'z = Einsum<equation="ntc,nuc->ntc">(a, a)',
         "z = Concat<axis=1>(x, a, x)",
+        "l, r = Split<axis=2>(a) m = ReduceMax<axes=[1]>(l) z = Mul(m, r)",
     ],
 )
 def test_it_stops_at_what_mixes_its_axis(steps, pick):
@@ -66,7 +69,13 @@ def test_it_stops_at_what_mixes_its_axis(steps, pick):
 
 @pytest.mark.parametrize(
     ("steps", "is_linear"),
-    [("z = Add(a, x)", True), ("z = Mul(a, scale)", True), ("z = Relu(a)", False), ("z = Mul(a, x)", False)],
+    [
+        ("z = Add(a, x)", True),
+        ("z = Mul(a, scale)", True),
+        ("z = Relu(a)", False),
+        ("z = Mul(a, x)", False),
+        ("z = Sub(a, x)", False),
+    ],
 )
 def test_a_mean_passes_only_what_is_linear(steps, is_linear):
     share = share_of_work(layers(f"r = Relu(x) a = MatMul(r, w_a) {steps} y = ReduceMean<axes=[1]>(z)"))
@@ -84,6 +93,110 @@ def test_each_row_of_a_batch_keeps_its_own_best_boxes():
           s = ReduceMax<axes=[2]>(x)  best, at = TopK<axis=1>(s, five)  index = Tile(at, wide)
           a = MatMul(x, w_a)  r = Relu(a)  y = GatherElements<axis=1>(r, index) }""")
     assert share_of_work(model) < 0.1
+
+
+def assert_same_on(model, *shapes):
+    """Unverified, so that the rule alone has to be right, at sizes that a check might not pick."""
+    random = np.random.default_rng(0)
+    values = {v.name: random.normal(size=s).astype("f4") for v, s in zip(model.graph.input, shapes, strict=True)}
+    assert_close(run(model, values), run(apply_passes(model), values))
+
+
+def test_each_row_picks_from_a_table_that_all_rows_share():
+    model = parse("""g (float[N,T,32] x, float[32,32] w_a) => (float[N,2,32] y)
+        <int64[1] few = {2}, int64[3] wide = {1,1,32}> {
+          s = ReduceMax<axes=[2]>(x)  best, at = TopK<axis=1>(s, few)  index = Tile(at, wide)
+          anchors = ReduceMax<axes=[0], keepdims=0>(x)  a = MatMul(x, w_a)  r = Add(a, anchors)  y = GatherElements<axis=1>(r, index) }""")
+    assert_same_on(model, (3, 20, 32))
+    assert operators(apply_passes(model))[-1] == "Add"
+
+
+@pytest.mark.parametrize("join", ["Concat<axis=0>(a, a, a)", "Gather(a, same)"])
+def test_rows_that_are_copied_from_one_pick_their_own_positions(join):
+    model = parse(f"""g (float[1,300,32] x, float[3,300,1] s, float[32,64] w_a) => (float[3,5,64] y)
+        <int64[1] five = {{5}}, int64[3] wide = {{1,1,64}}, int64[3] same = {{0,0,0}}> {{
+          best, at = TopK<axis=1>(s, five)  index = Tile(at, wide)
+          a = MatMul(x, w_a)  r = {join}  y = GatherElements<axis=1>(r, index) }}""")
+    assert_same_on(model, (1, 300, 32), (3, 300, 1))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "target", "shape"),
+    [
+        ("float[N,12,32] x, float[T] t", "Concat<axis=0>(rest, length, width)", (2, 12, 32)),
+        ("float[6,T,32] x, float[U] t", "Concat<axis=0>(length, rest, width)", (6, 2, 32)),
+        ("float[3,12,32] x, float[U] t", "Concat<axis=0>(rest, length, width)", (3, 12, 32)),
+    ],
+)
+def test_sizes_that_never_meet_are_not_taken_to_broadcast(inputs, target, shape):
+    model = parse(f"""g ({inputs}, float[32,32] w_a) => (float[?,32] y)
+        <int64[1] rest = {{-1}}, int64[1] width = {{32}}, int64 last = {{-1}}> {{
+          a = MatMul(x, w_a)  length = Shape(t)  target = {target}
+          z = Reshape<allowzero=1>(a, target)  y = Gather<axis=1>(z, last) }}""")
+    assert_same_on(model, shape, (4,))
+
+
+@pytest.mark.parametrize("step", ["MaxPool<kernel_shape=[3]>(a)", "InstanceNormalization(a, p_s, w_b)"])
+def test_a_selection_that_may_keep_nothing_leaves_full_tensors_to_what_needs_them(step):
+    model = parse(f"""g (float[N,4,5000] x, float[4] p_s, float[4] w_b) => (float[?,4,?] y)
+        <int64[1] from = {{-9}}, int64[1] to = {{1}}> {{ a = Tanh(x)  z = {step}  y = Slice(z, from, to) }}""")
+    assert operators(apply_passes(model))[-1] == "Slice"
+
+
+def test_a_weight_is_not_picked_from_in_each_run():
+    model = parse("""g (float[1,64] x, int64[100] at, float[64,400] w_a) => (float[1,100] y)
+        { a = MatMul(x, w_a)  y = Gather<axis=1>(a, at) }""")
+    assert operators(optimized(model))[-1] == "Gather"
+
+
+def test_single_elements_are_not_gathered_twice_to_spare_a_sum():
+    model = parse("""g (float[500,400] a, float[500,400] b, int64[100] at) => (float[500,100] y)
+        { s = Add(a, b)  r = Relu(s)  y = Gather<axis=1>(r, at) }""")
+    assert ops(optimized(model))["Gather"] == 1
+
+
+def test_a_window_of_zero_counts_the_positions_of_the_queries():
+    model = parse(
+        """g (float[1,2,90,8] q, float[1,2,90,8] k) => (float[1,2,8] y) <int64 last = {-1}>
+        { r = Tanh(q)  z = Attention<left_window_size=0>(r, k, k)  y = Gather<axis=2>(z, last) }""",
+        25,
+        12,
+    )
+    assert operators(apply_passes(model))[-2:] == ["Attention", "Gather"]
+
+
+@pytest.mark.parametrize("opset", [9, 10])
+def test_a_slice_of_an_open_size_moves_at_old_opsets(opset):
+    pick = "Slice(z, back, end, one)" if opset > 9 else "Slice<starts=[-2], ends=[99999999999], axes=[1]>(z)"
+    optimized(layers(f"r = Relu(x) a = MatMul(r, w_a) s = Add(a, x) z = Tanh(s) y = {pick}", opset=opset), SIZES)
+
+
+def test_heads_that_are_regrouped_with_the_batch_are_no_repeat():
+    model = parse("""g (float[M,6,1,8] q, float[4,2,T,8] k) => (float[?,6,1,?] y)
+        <int64[1] one = {1}, int64[1] two = {2}, int64[5] thrice = {1,1,3,1,1}, int64[3] rest = {6,-1,8}, int64[1] zero = {0}> {
+          s = Shape(q)  m = Gather(s, zero)  heads = Concat<axis=0>(m, rest)  u = Unsqueeze(k, two)  e = Expand(u, thrice)
+          r = Reshape(e, heads)  t = Transpose<perm=[0,1,3,2]>(r)  y = MatMul(q, t) }""")
+    assert_same_on(model, (2, 6, 1, 8), (4, 2, 5, 8))
+
+
+def test_keys_may_be_gathered_from_a_tensor_of_another_rank():
+    model = parse("""g (float[2,3,4,8] q, float[2,8,5] k) => (float[2,3,4,5] y) <int64[2,3] at = {0,0,0,1,1,1}>
+        { r = Gather(k, at)  t = Transpose<perm=[1,0,2,3]>(r)  p = Transpose<perm=[1,0,2,3]>(q)  u = MatMul(p, t)
+          y = Transpose<perm=[1,0,2,3]>(u) }""")
+    optimized(model)
+
+
+def test_parts_of_a_given_size_lose_their_axis_as_on_onnxruntime():
+    model = parse("""g (float[2,3,4] x) => (float[?,?] y) <int64 one = {1}>
+        { parts = SplitToSequence<axis=1, keepdims=0>(x, one)  y = SequenceAt(parts, one) }""")
+    assert_same_on(model, (2, 3, 4))
+
+
+def test_a_mask_is_not_converted_whole_for_crops_that_the_data_decide():
+    model = parse("""g (float[N,T] mask, int64[1] a, int64[1] b) => (float[N,U] y, float[N,V] z)
+        <int64[1] zero = {0}, int64[1] one = {1}>
+        { first = Slice(mask, zero, a, one)  second = Slice(mask, zero, b, one)  y = Neg(first)  z = Neg(second) }""")
+    assert ops(optimized(model))["Neg"] == 2
 
 
 def test_a_selection_enters_the_branches_of_an_if():
@@ -151,6 +264,15 @@ def test_queries_are_grouped_if_each_head_is_repeated_in_a_row(repeat, is_groupe
     (keys,) = (node.input[1] for node in result.graph.node if node.op_type == "MatMul")
     result.graph.output.append(onnx.helper.make_empty_tensor_value_info(keys))
     assert run(result, feed(model, 9))[-1].shape[1] == (2 if is_grouped and target == "onnxruntime" else 6)
+
+
+def test_heads_that_a_reshape_leaves_open_are_told_by_those_of_the_queries():
+    model = parse("""g (float[N,6,S,8] q, float[N,2,T,8] k) => (float[N,6,S,T] y)
+        <int64[1] two = {2}, int64[5] thrice = {1,1,3,1,1}, int64[1] rest = {-1}> {
+          n = Shape<end=1>(k)  tail = Shape<start=2>(k)  open = Identity(rest)  heads = Concat<axis=0>(n, open, tail)
+          u = Unsqueeze(k, two)
+          e = Tile(u, thrice)  r = Reshape(e, heads)  t = Transpose<perm=[0,1,3,2]>(r)  y = MatMul(q, t) }""")
+    assert "Tile" not in ops(optimized(model, SIZES))
 
 
 TIED = """g (int64[N,T] ids, float[200,8] w_table, float[8,200] w_table_T) => (float[N,T,200] y) {

@@ -64,6 +64,13 @@ def broadcast(*dims: Dim) -> Dim:
     return derived(broadcast, tuple(sizes), max(0, min(map(least, sizes))))
 
 
+def stretches_to(size: Dim, whole: Dim) -> bool:
+    """Whether a size is 1 or the other in every run. Unlike `broadcast`, this does not assume that the two meet."""
+    if isinstance(size, Size) and isinstance(whole, Size):
+        return set(_broadcast_of(size)) <= set(_broadcast_of(whole))
+    return size in (1, whole)
+
+
 def _broadcast_of(size: Size) -> list[Size]:
     parts = size.symbol.operands if size.symbol and not size.number and size.symbol.function is broadcast else ()
     return [each for each in parts if isinstance(each, Size)] if 0 < len(parts) < WIDEST_BROADCAST else [size]

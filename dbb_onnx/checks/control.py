@@ -1,15 +1,17 @@
 """The control: the original with its rounding disturbed, which shows how far rounding can move its outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from dbb_onnx import runtime
+from dbb_onnx.checks.compare import Verdict, compare, worst
 from dbb_onnx.checks.cuts import ARRIVING, recipe
 from dbb_onnx.checks.given import Feed
 from dbb_onnx.checks.harness import Harness, Runner, Subject, Values
+from dbb_onnx.checks.settings import Tolerance
 from dbb_onnx.files import protos
 from dbb_onnx.graph import Graph
 from dbb_onnx.graph.operators import REARRANGING
@@ -22,6 +24,8 @@ STEPS: dict[int, float] = {
     TensorProto.FLOAT: 2**-20,
     TensorProto.DOUBLE: 2**-49,
 }
+SLACK = 4  # times as far as the control moves, that the other model may
+TELLING = 0.1  # of an output's range; a wider tolerance says nothing
 PACES = (40009, -40009, 23003, -23003, 57001, -57001)  # each gives other noise, and its negative the opposite
 _WHERE_OPSET = 9
 
@@ -34,7 +38,17 @@ class Control(Runner):
         self._steps = {dtype: max(STEPS[dtype], STEPS[coarsest or dtype]) for dtype in set(types.values())}
         super().__init__(harness, _disturbed(first.model, types), first.storage)
 
-    def draws(self, feed: Feed) -> Iterator[Values]:
+    def movement(self, feed: Feed, expected: Values, verdicts: Mapping[str, Verdict]) -> float | None:
+        """How far it moves, once that is about as far as every output that differs."""
+        doubts = {name: verdict for name, verdict in verdicts.items() if verdict.problem}
+        moves = dict.fromkeys(doubts, Verdict())
+        for found in self._draws(feed):
+            moves = {n: worst([moves[n], compare(expected[n], found[n], Tolerance(0, 0))]) for n in doubts}
+            if all(doubt.is_within(SLACK, moves[name]) for name, doubt in doubts.items()):
+                return max(move.error for move in moves.values())
+        return None
+
+    def _draws(self, feed: Feed) -> Iterator[Values]:
         """Its outputs under different noise, for as long as it runs."""
         for pace in PACES if self._steps else ():
             knobs = {

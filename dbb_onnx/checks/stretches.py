@@ -6,6 +6,7 @@ from onnx import TensorProto, helper
 
 from dbb_onnx.checks import cuts
 from dbb_onnx.checks.compare import compare
+from dbb_onnx.checks.control import SLACK, TELLING, Control
 from dbb_onnx.checks.cuts import ARRIVING
 from dbb_onnx.checks.given import Feed
 from dbb_onnx.checks.harness import Harness, Outcome, Runner, Subject
@@ -14,18 +15,33 @@ from dbb_onnx.checks.trials import Sample
 
 
 class Stretches(ExitStack):
-    """It keeps its sessions from sample to sample, until it is closed."""
+    """It keeps its sessions from sample to sample, until it is closed.
 
-    def __init__(self, harness: Harness, first: Subject, second: Subject, way: cuts.Way, tolerance: Tolerance) -> None:
+    With `may_widen`, a stretch that amplifies rounding may differ by as much as a control explains, up to `TELLING`.
+    """
+
+    def __init__(
+        self,
+        harness: Harness,
+        first: Subject,
+        second: Subject,
+        way: cuts.Way,
+        tolerance: Tolerance,
+        coarser: int | None,
+        may_widen: bool,
+    ) -> None:
         super().__init__()
         self.harness, self.first, self.second, self.tolerance = harness, first, second, tolerance
+        self.coarser, self.may_widen, self.widest = coarser, may_widen, tolerance.rtol
         self._cuts = way(first.model, second.model)
         exposed = cuts.exposing(first.model, [cut.first for cut in self._cuts])
         self._original = self.enter_context(Runner(harness, exposed, first.storage))
-        self._opened: dict[object, Runner] = {}
+        self._runners: dict[object, Runner] = {}
 
     def agree(self, sample: Sample) -> bool:
-        if not self._cuts or not isinstance(values := self._original.outcomes([sample.feed])[0], dict):
+        if not (self._cuts or self.may_widen) or not isinstance(
+            values := self._original.outcomes([sample.feed])[0], dict
+        ):
             return False
         shared = cuts.fitting({cut: values[cut.first] for cut in self._cuts}, self.second.model, self.second.storage)
         # The first has gone on from these very values, unless onnxruntime kept them wider than the float16 it gave.
@@ -36,11 +52,27 @@ class Stretches(ExitStack):
         if not (isinstance(ours, dict) and isinstance(theirs, dict)):
             return False
         pairs = [(a + ARRIVING, b + ARRIVING) for a, b in shared] + [(name, name) for name in sample.expected]
-        return not any(compare(ours[a], theirs[b], self.tolerance).problem for a, b in pairs)
+        verdicts = {a: compare(ours[a], theirs[b], self.tolerance) for a, b in pairs}
+        if not any(verdict.problem for verdict in verdicts.values()):
+            return True
+        if not self.may_widen or max(verdict.error for verdict in verdicts.values()) > TELLING:
+            return False
+        given = {cut.first: array for cut, array in shared.items()}
+        opened = _opened(self.first, given), _opened(self.second, {cut.second: a for cut, a in shared.items()})
+        with Control(self.harness, *opened, self.coarser) as control:
+            move = control.movement(sample.feed | given, ours, verdicts)
+        self.widest = max(self.widest, min(SLACK * (move or 0), TELLING))
+        return move is not None
 
     def _arrivals(self, subject: Subject, sample: Sample, given: Feed) -> Outcome:
-        types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in given.items()}
-        if (key := (subject is self.first, *types.items())) not in self._opened:
-            opened = cuts.cut_open(subject.model, types)
-            self._opened[key] = self.enter_context(Runner(self.harness, opened, subject.storage, subject.tf32))
-        return self._opened[key].outcomes([sample.feed | given])[0]
+        if (
+            key := (subject is self.first, *((name, array.dtype) for name, array in given.items()))
+        ) not in self._runners:
+            runner = Runner(self.harness, _opened(subject, given).model, subject.storage, subject.tf32)
+            self._runners[key] = self.enter_context(runner)
+        return self._runners[key].outcomes([sample.feed | given])[0]
+
+
+def _opened(subject: Subject, given: Feed) -> Subject:
+    types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in given.items()}
+    return subject._replace(model=cuts.cut_open(subject.model, types))

@@ -11,7 +11,7 @@ from dbb_onnx import runtime
 from dbb_onnx.checks import cuts
 from dbb_onnx.checks.baseline import Baseline, check_size
 from dbb_onnx.checks.compare import Verdict, arrays_in, compare, worst
-from dbb_onnx.checks.control import STEPS, Control
+from dbb_onnx.checks.control import SLACK, STEPS, TELLING, Control
 from dbb_onnx.checks.feeds import Feeds
 from dbb_onnx.checks.given import Feed, required_inputs
 from dbb_onnx.checks.harness import Outcome, Runner, Subject, Values
@@ -22,8 +22,6 @@ from dbb_onnx.checks.trials import Sample, one_of_each_size
 from dbb_onnx.errors import Refusal
 from dbb_onnx.report.record import Comparison, Mismatch
 
-SLACK = 4  # times as far as the control moves, that the other model may
-TELLING = 0.1  # of an output's range; a wider tolerance says nothing
 STAGE_SHARE = 1 / 4  # of the float32 tolerance: many stages must not each use all of it
 Verdicts = dict[str, Verdict]
 
@@ -149,7 +147,7 @@ class _Comparer:
         with Control(self.harness, self.first, self.second, self._coarser_type()) as control:
             allowed = {}
             for at in reversed(doubted):  # later samples are mostly smaller
-                if (move := self._movement(samples[at], verdicts[at], control)) is None:
+                if (move := control.movement(samples[at].feed, samples[at].expected, verdicts[at])) is None:
                     return [each if index not in allowed else _pardoned(each) for index, each in enumerate(verdicts)]
                 allowed[at] = SLACK * move
         telling = {at: wide for at, wide in allowed.items() if wide <= TELLING and self.settings.rtol is None}
@@ -160,17 +158,6 @@ class _Comparer:
             self.harness.note(f"the tolerance is {SLACK} times as far as rounding moves the original")
         return [_pardoned(each) if at in allowed else each for at, each in enumerate(verdicts)]
 
-    def _movement(self, sample: Sample, verdicts: Verdicts, control: Control) -> float | None:
-        """How far the control moves, once that is about as far as every output that differs."""
-        doubts = {name: verdict for name, verdict in verdicts.items() if verdict.problem}
-        moves = dict.fromkeys(doubts, Verdict())
-        for outcome in control.draws(sample.feed):
-            draw = self._judge({name: sample.expected[name] for name in doubts}, outcome, Tolerance(0, 0))
-            moves = {name: worst([moves[name], draw[name]]) for name in doubts}
-            if all(doubt.is_within(SLACK, moves[name]) for name, doubt in doubts.items()):
-                return max(move.error for move in moves.values())
-        return None
-
     def _agree_in_stages(self, samples: list[Sample]) -> bool:
         coarser = self._coarser_type()
         tolerance = max(*self.tolerances.values(), self.settings.tolerance([coarser or TensorProto.DOUBLE]))
@@ -179,11 +166,12 @@ class _Comparer:
             is_plain = tolerance == self.settings.tolerance([TensorProto.FLOAT])
             ways[cuts.after_changed_nodes] = tolerance._replace(rtol=tolerance.rtol * (STAGE_SHARE if is_plain else 1))
         for way, tolerance in ways.items() if samples else ():
-            with Stretches(self.harness, self.first, self.second, way, tolerance) as stretches:
+            may_widen = way is cuts.after_changed_nodes  # the finest cuts
+            with Stretches(self.harness, self.first, self.second, way, tolerance, coarser, may_widen) as stretches:
                 if all(map(stretches.agree, samples)):
                     self.harness.note(
                         "rounding moves the original about as far, so its outputs say nothing, and "
-                        f"the models were compared in stages, cut {cuts.WORDS[way]}, to {tolerance.rtol:.1e}"
+                        f"the models were compared in stages, cut {cuts.WORDS[way]}, to {stretches.widest:.1e}"
                     )
                     return True
         return not samples

@@ -21,7 +21,7 @@ def roles(node: Node) -> list[Roles]:
     """For each operand. What is not known counts as mixed, as do settings such as a Reshape's target."""
     try:
         found = _TABLE[node.op](node) if node.op in _TABLE else []
-    except Refusal:
+    except (Refusal, IndexError):  # in a broken model, a reader may give a result a rank that its operands rule out
         found = []
     return [*found, *([MIXED] * len(tensor.fact.shape or ()) for tensor in node.operands[len(found) :])]
 
@@ -170,16 +170,21 @@ def _attention(node: Node) -> list[Roles]:
 
 
 def _unset(node: Node) -> set[str]:
-    return {name for name, value in node.attributes.items() if value == 0}
+    return {name for name, value in node.attributes.items() if value == (-1 if "window" in name else 0)}
 
 
 def _conv(node: Node) -> list[Roles]:
-    """Each row of a dense weight gives one channel. A depthwise Conv carries its input's channels too."""
+    """Each row of a dense weight gives one channel. A depthwise Conv carries channels too, and one tap its axis."""
     groups, weight = node.attributes.get("group", 1), node.inputs[1].fact.dims
     is_depthwise = groups > 1 and weight[:2] == (groups, 1)
     channels, taps = 1 if groups == 1 or is_depthwise else MIXED, [MIXED] * (len(weight) - 2)
     biases = [[channels] if bias.name else [] for bias in node.operands[2:]]
-    return [[0, 1 if is_depthwise else MIXED, *taps], [channels, MIXED, *taps], *biases]
+    pads, strides = node.attributes.get("pads", ()), node.attributes.get("strides", ())
+    places = [
+        2 + at if size == 1 and not any(pads[at :: len(taps)]) and strides[at : at + 1] in ([1], ()) else MIXED
+        for at, size in enumerate(weight[2:])
+    ]
+    return [[0, 1 if is_depthwise else MIXED, *places], [channels, MIXED, *taps], *biases]
 
 
 def _reshape(node: Node) -> list[Roles]:
@@ -238,5 +243,6 @@ _TABLE: dict[str, Callable[[Node], list[Roles]]] = {
     "MatMul": _matmul,
     "Pad": lambda node: [_all_but(node, [axis for axis, pair in enumerate(pad_amounts(node)) if any(pair)])],
     "Slice": _slice,
+    "Split": lambda node: [_all_but(node, [_axis(node, 0)])],
     "Transpose": lambda node: [[permutation(node).index(axis) for axis in range(_rank(node.inputs[0]))]],
 }

@@ -61,8 +61,12 @@ class Builder:
 
     def again_at(self, node: Node, operands: Mapping[int, str]) -> str:
         """Likewise, by the positions of the operands."""
-        inputs = [operands.get(at, tensor.name) for at, tensor in enumerate(node.operands)]
-        return self.add(NodeProto(op_type=node.op, input=inputs, output=["result"], attribute=node.proto.attribute))[0]
+        return self.all_again(node, operands)[0]
+
+    def all_again(self, node: Node, operands: Mapping[int, str]) -> list[str]:
+        """Likewise, for each of its results."""
+        inputs, outputs = [operands.get(at, t.name) for at, t in enumerate(node.operands)], node.proto.output
+        return self.add(NodeProto(op_type=node.op, input=inputs, output=outputs, attribute=node.proto.attribute))
 
     def repeat(self, nodes: Sequence[Node], names: Mapping[str, str]) -> str:
         """Existing nodes once more, with other names for some of what they read. Returns the last one's result."""

@@ -13,7 +13,7 @@ from onnx import TensorProto
 from dbb_onnx import limits
 from dbb_onnx.algebra import Lazy
 from dbb_onnx.algebra.size import Dim, Shape, Size, is_static, least, newest_unknown, next_serial, product, require
-from dbb_onnx.algebra.size_functions import unless_zero
+from dbb_onnx.algebra.size_functions import divide, unless_zero
 from dbb_onnx.errors import Disputed, InputError, Refusal
 from dbb_onnx.files.storage import Storage
 from dbb_onnx.graph import onnx_inference, operators
@@ -183,11 +183,15 @@ class Inference:
                 len(claim) != len(fact.dims)
                 or any(isinstance(a, int) and a != b for a, b in zip(claim, fact.dims, strict=True))
             )
+        if node.op == "TopK":
+            return [fact, Fact(TensorProto.INT64, fact.shape)]
         return [fact, *(onnx_inference.believed(node, self.opset)[1:] if len(node.outputs) > 1 else ())]
 
 
 def _never_zero(node: Node) -> Iterator[Dim]:
     """Sizes that are above zero if a node runs."""
+    if node.op in operators.BROADCASTING or node.op == "MatMul":
+        yield from _stretched(node)
     if is_static(shape := node.facts[0].shape or ()):
         return
     if node.op == "Conv":  # which onnxruntime refuses to make empty
@@ -201,6 +205,16 @@ def _never_zero(node: Node) -> Iterator[Dim]:
         for size, other in (each for pair in demands(node) for each in (pair, pair[::-1])):
             if isinstance(other, Size) and (symbol := other.symbol) and symbol.function is unless_zero:
                 yield from [size] if symbol.operands[0] == size and least(other.number + symbol.operands[1]) > 1 else ()
+
+
+def _stretched(node: Node) -> Iterator[Dim]:
+    """A Reshape's -1 that is broadcast against a number above one is not zero, so neither is the tensor's volume."""
+    shape, matrix = node.facts[0].shape or (), 2 * (node.op == "MatMul")
+    for tensor in node.operands:
+        for size, met in list(zip(reversed(tensor.fact.shape or ()), reversed(shape), strict=False))[matrix:]:
+            symbol = size.symbol if isinstance(size, Size) and not size.number else None
+            if symbol and symbol.function is divide and isinstance(met, int) and met > 1 and symbol.least >= 0:
+                yield symbol.operands[0]
 
 
 def _element_type(node: Node) -> int:

@@ -8,10 +8,16 @@ from dbb_onnx.graph.facts import Fact, common, with_size
 from dbb_onnx.graph.nodes import UNKNOWN, Node
 
 
+def has_plain_parts(node: Node) -> bool:
+    """Of a SplitToSequence that is given sizes. ONNX then ignores `keepdims`, and onnxruntime does not always."""
+    return bool(node.attributes.get("keepdims", 1)) or len(node.inputs[1].fact.shape or ()) == 1
+
+
 def _split(node: Node) -> Fact:
     data, axis = node.inputs[0].fact, node.attributes.get("axis", 0)
     if node.arity > 1 and node.inputs[1].name:
-        return Fact(item=with_size(data, axis, unknown(guess(data.dims[axis]))))
+        is_plain = has_plain_parts(node)
+        return Fact(item=with_size(data, axis, unknown(guess(data.dims[axis]))) if is_plain else Fact(data.dtype))
     dims = list(with_size(data, axis, 1).dims)
     if not node.attributes.get("keepdims", 1):
         del dims[axis]

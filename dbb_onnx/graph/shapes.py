@@ -194,6 +194,13 @@ def _einsum(node: Node) -> Shape:
     return (*(sizes[label] for label in before), *(unnamed if dots else ()), *(sizes[label] for label in after))
 
 
+def _top_k(node: Node) -> Shape:
+    dims, axis, given = list(node.inputs[0].fact.dims), node.attributes.get("axis", -1), node.operand(1)
+    (count,) = _target(given, [dims[axis]]) if given else [node.attributes["k"]]
+    dims[axis] = count if least(count) >= 0 else unknown(guess(dims[axis]))
+    return tuple(dims)
+
+
 def _range(node: Node) -> Shape:
     if not all(tensor.fact.is_known and tensor.fact.elements == 1 for tensor in node.operands):
         return (unknown(),)
@@ -247,6 +254,7 @@ SHAPE_RULES: dict[str, Callable[[Node], Shape]] = {
     "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,
+    "TopK": _top_k,
     "Transpose": _transpose,
     "Tile": lambda node: tuple(a * b for a, b in zip(node.inputs[0].fact.dims, _target(node.inputs[1]), strict=True)),
 }

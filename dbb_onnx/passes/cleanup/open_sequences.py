@@ -3,6 +3,7 @@
 import numpy as np
 
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite
+from dbb_onnx.graph.sequences import has_plain_parts
 from dbb_onnx.passes.base import Pass
 
 MOST_PARTS = 1024
@@ -26,7 +27,7 @@ def _items(node: Node, wanted: set[int], build: Builder) -> dict[int, str]:
     if node.op == "SequenceConstruct":
         return _from_both_ends([tensor.name for tensor in node.inputs])
     data, axis, given = node.inputs[0], node.attributes.get("axis", 0), node.operand(1)
-    if given and not given.fact.constant:
+    if given and not (given.fact.constant and has_plain_parts(node)):
         return {}
     if not given:
         is_kept = node.attributes.get("keepdims", 1)

@@ -1,6 +1,7 @@
 """`f(slice(m)) = slice(f(m))` for an elementwise `f`. So one `f` serves all the layers that crop a mask."""
 
 from dbb_onnx.algebra import volume
+from dbb_onnx.algebra.size import newest_unknown
 from dbb_onnx.graph import ELEMENTWISE, Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.passes.base import Pass
 
@@ -31,6 +32,8 @@ def _recipe(crop: Node) -> tuple[object, ...] | None:
         or step.outputs[0].fact.shape != part.fact.shape
     ):
         return None
+    if newest_unknown(part.fact.dims) > newest_unknown(crop.inputs[0].fact.dims):
+        return None  # the data decide how much it keeps, which may be little
     if not all(each is part or each.scalar is not None for each in step.inputs):
         return None
     return step.op, step.attributes, [_number(each) for each in step.inputs]

@@ -12,7 +12,7 @@ def only_data_reader(tensor: Tensor) -> Node | None:
 
 
 def shape_readers(nodes: Sequence[Node]) -> list[Node]:
-    return [reader for node in nodes for reader in node.outputs[0].readers if reader.op == "Shape"]
+    return [reader for node in nodes for tensor in node.outputs for reader in tensor.readers if reader.op == "Shape"]
 
 
 def shapes_anew(tensor: Tensor, sources: Sequence[tuple[str, int]], build: Builder) -> dict[Tensor, str]:

@@ -4,16 +4,19 @@ from typing import NamedTuple
 
 from dbb_onnx.algebra import Dim
 from dbb_onnx.algebra.size import least, product, quotient
-from dbb_onnx.algebra.size_functions import broadcast
-from dbb_onnx.graph import RESHAPES, Node
-from dbb_onnx.graph.axes import roles
+from dbb_onnx.algebra.size_functions import stretches_to
+from dbb_onnx.graph import ELEMENTWISE, FILTER_OPS, RESHAPES, Node
+from dbb_onnx.graph.axes import BROADCAST, roles
 from dbb_onnx.graph.operators import RESIZES
 from dbb_onnx.passes.unread.selections import Selection
 
 # A mean commutes with these whichever of their operands have its axis, and with the next if only one has.
-ADDITIVE = ("Add", "Sub", "Sum", "Neg", "Transpose", "Concat", "ReduceMean", "ReduceSum")
+# Not Sub: the difference of two means has fewer right digits than the mean of small differences.
+ADDITIVE = ("Add", "Sum", "Neg", "Transpose", "Concat", "ReduceMean", "ReduceSum")
 HOMOGENEOUS = ("Mul", "MatMul", "Gemm", "Conv")
 LINEAR_IN_FIRST = ("Div", "BatchNormalization", "Slice", "Gather")
+# onnxruntime refuses an empty tensor in many others, such as pools and normalizations.
+TAKE_EMPTY = ELEMENTWISE | {"Transpose", "MatMul", "Slice", "Gather"}
 
 
 class Spot(NamedTuple):
@@ -36,10 +39,12 @@ class Crossing(NamedTuple):
 
 def crossing(node: Node, spot: Spot, selection: Selection) -> Crossing | None:
     if (
-        len(node.outputs) != 1
+        (len(node.outputs) != 1 and node.op != "Split")
         or node.in_call
         or any(tensor.fact.shape is None for tensor in node.operands if tensor.name)
     ):
+        return None
+    if selection.may_vanish and node.op not in TAKE_EMPTY:
         return None
     by_rows = selection.batch != 1
     if by_rows and (spot.axis == 0 or node.outputs[0].fact.dims[0] != selection.batch):
@@ -53,10 +58,10 @@ def crossing(node: Node, spot: Spot, selection: Selection) -> Crossing | None:
 def _has_rows_first(node: Node, at: int, spot: Spot, selection: Selection) -> bool:
     """Or one row that serves all."""
     dims, first = node.inputs[at].fact.dims, roles(node)[at][0]
-    is_for_all = (
-        dims[0] == 1 and len(dims) == len(node.outputs[0].fact.dims) and node.op not in (*RESHAPES, "Transpose")
-    )
-    return spot.axis > 0 and (is_for_all or (first == 0 and dims[0] == selection.batch))
+    if spot.axis == 0:
+        return first == 1 and node.op in ELEMENTWISE
+    is_for_all = first == BROADCAST and len(dims) == len(node.outputs[0].fact.dims)
+    return is_for_all or (first == 0 and dims[0] == selection.batch)
 
 
 def _by_table(node: Node, spot: Spot, selection: Selection) -> Crossing | None:
@@ -77,6 +82,8 @@ def _by_table(node: Node, spot: Spot, selection: Selection) -> Crossing | None:
                 return None
     if selection.is_mean and not _is_linear(node, list(spots)):
         return None
+    if selection.is_computed and node.op in FILTER_OPS and any(node.inputs[at].fact.constant for at in spots):
+        return None  # a runtime packs a weight once, and could not pack a part that is picked anew in each run
     return Crossing(spots) if spots else None
 
 
@@ -88,7 +95,7 @@ def _is_linear(node: Node, operands: list[int]) -> bool:
 
 def _reshape(node: Node, spot: Spot, selection: Selection) -> Crossing | None:
     old, new = node.inputs[0].fact.dims, node.outputs[0].fact.dims
-    if selection.may_vanish or (node.op == "Squeeze" and not (node.operand(1) or node.attributes)):
+    if node.op == "Squeeze" and not (node.operand(1) or node.attributes):
         return None
     before, after = product(new[: spot.axis]) * spot.before, product(new[spot.axis + 1 :]) * spot.after
     places = [(axis, size, product(old[:axis]), product(old[axis + 1 :])) for axis, size in enumerate(old)]
@@ -98,9 +105,10 @@ def _reshape(node: Node, spot: Spot, selection: Selection) -> Crossing | None:
         if (outer == before) + (size == spot.length) + (inner == after) >= 2
     ]
     for axis, size, outer, inner in places if selection.batch == 1 else ():
-        # Either as many rows come before it, or all of them are joined to it. Its first or last is the same either way.
-        if selection.is_edge and spot.is_whole and inner == after and before != 1 and broadcast(outer, before) == outer:
-            found += [Crossing({0: Spot(axis, size)}, selects_again=True)] if selection.kept == 1 else []
+        # Each row of the result joins whole rows of the operand, so it ends where one of those ends.
+        joins_rows = before != 1 and (stretches_to(before, outer) or quotient(outer, before) is not None)
+        if joins_rows and inner == after and selection.is_edge and selection.kept == 1 and spot.is_whole:
+            found.append(Crossing({0: Spot(axis, size)}, selects_again=True))
         sides = quotient(before, outer), quotient(after, inner)
         if sides[0] is not None and sides[1] is not None and size == sides[0] * spot.length * sides[1]:
             found.append(Crossing({0: Spot(axis, spot.length, sides[0], sides[1])}))

@@ -9,7 +9,8 @@ import numpy as np
 from onnx import TensorProto
 
 from dbb_onnx.algebra import Dim, Size, guess, volume
-from dbb_onnx.algebra.size_functions import broadcast, unless_zero
+from dbb_onnx.algebra.size import least
+from dbb_onnx.algebra.size_functions import stretches_to, unless_zero
 from dbb_onnx.graph import Builder, Graph, Node, Number, Pattern, Rewrite, Tensor, match
 from dbb_onnx.graph.axes import permutation
 from dbb_onnx.passes.base import Pass
@@ -61,8 +62,13 @@ def _repeat(keys: Tensor, axis: int) -> _Repeat | None:
     if not last or not isinstance(heads := dims[axis], int) or last.inputs[0].fact.shape is None:
         return None
     source = last.inputs[0]
-    if last.op == "Gather" and last.is_plain and last.attributes.get("axis", 0) % 4 == axis:
-        times = heads // guess(source.fact.dims[axis])
+    if (
+        last.op == "Gather"
+        and last.is_plain
+        and len(source.fact.dims) == 4
+        and last.attributes.get("axis", 0) % 4 == axis
+    ):
+        times = heads // max(1, guess(source.fact.dims[axis]))
         is_repeat = source.fact.dims[axis] * times == heads and times > 1
         return (
             _Repeat([last], source, times)
@@ -85,9 +91,8 @@ def _repeat(keys: Tensor, axis: int) -> _Repeat | None:
 def _stays(before: Dim, after: Dim) -> bool:
     """In a Reshape, unless it is empty. None of these sizes can grow, so none can shrink either."""
     symbol = after.symbol if isinstance(after, Size) and not after.number else None
-    return broadcast(before, after) == before or bool(
-        symbol and symbol.function is unless_zero and symbol.operands[0] == before
-    )
+    is_copied = bool(symbol and symbol.function is unless_zero and symbol.operands[0] == before)
+    return is_copied or stretches_to(after, before) or least(before - after) >= 0
 
 
 class _Writer:

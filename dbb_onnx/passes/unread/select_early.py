@@ -10,7 +10,7 @@ from copy import deepcopy
 from onnx import helper
 
 from dbb_onnx.algebra import Dim, Size, cost, guess, is_static, volume
-from dbb_onnx.algebra.size_functions import broadcast
+from dbb_onnx.algebra.size_functions import stretches_to
 from dbb_onnx.files import protos
 from dbb_onnx.graph import FILTER_OPS, RESHAPES, Builder, Graph, Node, Rewrite, Tensor
 from dbb_onnx.graph.ordering import producers_first
@@ -22,6 +22,7 @@ from dbb_onnx.passes.unread.crossing import Crossing, Spot, aimed_size, can_cap,
 from dbb_onnx.passes.unread.selections import LAST, READERS, Selection, selections
 
 MOST_KEPT = 1 / 2  # of the positions; for less gain, it is not worth hiding a pattern from a runtime
+SHORTEST_RUN = 16  # elements; a Gather takes as long to copy fewer
 LEAST_GAIN = 2 * cost.NODE
 
 
@@ -54,7 +55,7 @@ def _before_reshape(node: Node, selection: Selection, graph: Graph) -> Rewrite |
         or not is_static(dims[2:])
     ):
         return None
-    if isinstance(entries[1], int) or not entries[1] != dims[1] == broadcast(dims[1], entries[1]):
+    if isinstance(entries[1], int) or entries[1] == dims[1] or not stretches_to(entries[1], dims[1]):
         return None
     build = Builder(graph, node.outputs[0], [reshape, node])
     one = build.indices("one", [1])
@@ -124,16 +125,19 @@ class _Patch:
         pending, gain, loose, has_work = [self.last.inputs[0]], 0.0, set[Tensor](), False
         for tensor in pending:
             node, spots = tensor.producer, self.reads[tensor]
-            if not (node and node not in self.crossed and self._is_only_selected(tensor)):
+            if not node or node in self.crossed:
                 continue
-            if not (found := crossing(node, spots[0], self.selection)) or not self._hold_its_length(tensor):
+            results = _results(node)
+            if not all(self._is_only_selected(each) and self.reads[each][0] == spots[0] for each in results):
+                continue
+            if not (found := crossing(node, spots[0], self.selection)) or not all(map(self._hold_its_length, results)):
                 continue
             self.crossed[node] = found
-            gain += _work(node) * (1 - self.share) + self._price(tensor)
-            loose.discard(tensor)
+            gain += _work(node) * (1 - self.share) + sum(self._price(each, spots[0].axis) for each in results)
+            loose.difference_update(results)
             for at, spot in found.spots.items():
                 operand = node.inputs[at]
-                gain -= self._price(operand) if spot not in self.reads[operand] else 0
+                gain -= self._price(operand, spot.axis) if spot not in self.reads[operand] else 0
                 self.reads[operand].append(spot)
                 pending.append(operand)
                 loose |= set() if spot.is_whole and self._may_end(operand, node) else {operand}
@@ -167,10 +171,15 @@ class _Patch:
             return False
         return not (maker in fused and reader in fused)
 
-    def _price(self, tensor: Tensor) -> float:
+    def _price(self, tensor: Tensor, axis: int) -> float:
         """Of selecting from it."""
-        read = volume(tensor.fact.dims) * (1 / 2 if self.selection.is_mean else self.share)
-        return 0 if tensor.fact.constant else cost.sweep(round(read))
+        dims, selection = tensor.fact.dims, self.selection
+        if tensor.fact.constant and not selection.is_computed:
+            return 0
+        read = volume(dims) * (1 / 2 if selection.is_mean else self.share)
+        if selection.is_scattered:
+            read *= max(1, SHORTEST_RUN / volume(dims[axis + 1 :]))
+        return cost.sweep(round(read))
 
     def write(self) -> Rewrite:
         nodes, last, selection = producers_first(self.crossed), self.last, self.selection
@@ -178,21 +187,21 @@ class _Patch:
         build = Builder(self.graph, last.outputs[0], [*nodes, *shapes, *selection.helpers, last])
         names, results = dict[tuple[Tensor, int], str](), dict[Tensor, str]()
         for node in nodes:
-            found, result = self.crossed[node], node.outputs[0]
-            spot, operands = self.reads[result][0], {}
+            found, spot, operands = self.crossed[node], self.reads[_results(node)[0]][0], {}
             for at, own in found.spots.items():
                 if (key := (node.inputs[at], own.axis)) not in names:
                     names[key] = selection.of(build, node.inputs[at].name, own.axis)
                 operands[at] = names[key]
             if node.op == "Reshape":
                 operands[1] = self._target(node, spot, operands[0], build)
-            name = build.again_at(node, operands)
-            name = names[result, spot.axis] = selection.of(build, name, spot.axis) if found.selects_again else name
-            if len(self.reads[result]) < len(result.readers):
-                holder, axis = self.graph.memo(_first_holders).get(result.fact.dims[spot.axis], (result, spot.axis))
-                sources = [(name, at) for at in range(len(result.fact.dims))]
-                sources[spot.axis] = holder.name, axis
-                results |= shapes_anew(result, sources, build)
+            for result, name in zip(node.outputs, build.all_again(node, operands), strict=True):
+                name = names[result, spot.axis] = selection.of(build, name, spot.axis) if found.selects_again else name
+                if len(self.reads[result]) < len(result.readers):
+                    holders = self.graph.memo(_first_holders)
+                    holder, axis = holders.get(result.fact.dims[spot.axis], (result, spot.axis))
+                    sources = [(name, at) for at in range(len(result.fact.dims))]
+                    sources[spot.axis] = holder.name, axis
+                    results |= shapes_anew(result, sources, build)
         return build.finish({last.outputs[0]: selection.rest(build, names[last.inputs[0], selection.axis])} | results)
 
     def _target(self, reshape: Node, spot: Spot, data: str, build: Builder) -> str:
@@ -209,6 +218,10 @@ class _Patch:
             else:
                 parts.append(build.sizes([size if at == spot.axis else entry]))
         return build.node("Concat", *parts, axis=0)
+
+
+def _results(node: Node) -> list[Tensor]:
+    return [tensor for tensor in node.outputs if tensor.is_needed]
 
 
 def _work(node: Node) -> float:

@@ -24,6 +24,8 @@ class Selection(NamedTuple):
     end: int | None = None  # 0 or -1, if it keeps just that position
     most: int | None = None  # if it keeps so many, or all there are
     is_mean: bool = False
+    is_scattered: bool = False  # each position is copied by itself
+    is_computed: bool = False  # the positions are not constants
     may_vanish: bool = False  # it can keep nothing of an axis that is not empty
     batch: Dim = 1  # the size of the first axis, if each row picks other positions
     helpers: tuple[Node, ...] = ()  # that spread its indices
@@ -78,7 +80,8 @@ def _computed_edge(node: Node) -> Iterator[Selection]:
         )
 
     if is_edge and isinstance(axis, int) and steps in ([], [1]):
-        yield Selection(axis := axis % len(node.inputs[0].fact.dims), node.outputs[0].fact.dims[axis], of, is_edge=True)
+        axis %= len(node.inputs[0].fact.dims)
+        yield Selection(axis, node.outputs[0].fact.dims[axis], of, is_edge=True, is_computed=True)
 
 
 def _slicing(*bounds: int) -> Callable[[Builder, str, int], str]:
@@ -98,7 +101,7 @@ def _gather(node: Node) -> Iterator[Selection]:
     if indices.scalar in (0, -1):
         selection = _one_end(axis, int(indices.scalar or 0))
     elif _are_few(indices, count := indices.fact.dims[-1] if rank else 1, data.fact.dims[axis]):
-        selection = Selection(axis, count, _gathering(indices), may_vanish=least(count) < 1)
+        selection = _by_indices(axis, count, indices)
     else:
         return
 
@@ -110,13 +113,14 @@ def _gather(node: Node) -> Iterator[Selection]:
     yield selection._replace(rest=rest)
 
 
-def _gathering(indices: Tensor) -> Callable[[Builder, str, int], str]:
+def _by_indices(axis: int, count: Dim, indices: Tensor) -> Selection:
     def of(build: Builder, name: str, at: int) -> str:
         is_list = len(indices.fact.dims) == 1
         flat = indices.name if is_list else build.node("Reshape", indices.name, build.indices("shape", [-1]))
         return build.node("Gather", name, flat, axis=at)
 
-    return of
+    is_computed = indices.fact.constant is None
+    return Selection(axis, count, of, is_scattered=True, is_computed=is_computed, may_vanish=least(count) < 1)
 
 
 def _are_few(indices: Tensor, count: Dim, length: Dim) -> bool:
@@ -140,6 +144,8 @@ def _gather_elements(node: Node) -> Iterator[Selection]:
         return
 
     def for_each_row(build: Builder, name: str, at: int) -> str:
+        if at == 0:  # it has no axis for the batch
+            name, at = build.with_axes("Unsqueeze", name, [0]), 1
         rank = len(build[name].fact.dims)
         rows = build.with_axes("Squeeze", indices.name, others[1:]) if others[1:] else indices.name
         laid_out = build.with_axes("Unsqueeze", rows, ones) if (ones := [*range(1, at), *range(at + 1, rank)]) else rows
@@ -148,9 +154,8 @@ def _gather_elements(node: Node) -> Iterator[Selection]:
         target = build.sizes([1 if each == at else (name, each) for each in range(rank)])
         return build.node("GatherElements", name, build.node("Expand", laid_out, target), axis=at)
 
-    batch = own[0] if axis else 1
-    of = _gathering(indices) if batch == 1 else for_each_row
-    yield Selection(axis, own[axis], of, may_vanish=least(own[axis]) < 1, batch=batch, helpers=tuple(helpers))
+    selection = _by_indices(axis, own[axis], indices)._replace(helpers=tuple(helpers))
+    yield selection._replace(of=for_each_row, batch=own[0]) if axis and own[0] != 1 else selection
 
 
 def _mean(node: Node) -> Iterator[Selection]:
