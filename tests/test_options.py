@@ -172,7 +172,7 @@ def test_opset_keeps_where_a_resize_samples(op, old, mode):
 
 
 def test_a_fault_of_the_converter_is_caught(monkeypatch):
-    monkeypatch.setattr(raising, "_mend", lambda model, *_: setattr(model.graph.node[1], "op_type", "Abs"))
+    monkeypatch.setattr(raising, "_restore_notes", lambda model, _: setattr(model.graph.node[1], "op_type", "Abs"))
     with pytest.raises(VerificationError):
         optimize(parse(CHAIN, 10), opset=13)
 

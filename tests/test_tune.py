@@ -81,7 +81,9 @@ def kernels(model):
 @pytest.mark.parametrize(
     ("shape", "opset"), [("1,24,8,8", 21), ("N,24,7,13", 9), ("2,24,5,4", 21), ("1,24,10,6", 9), ("1,24,4,7", 21)]
 )
-@pytest.mark.parametrize("tile", [Tile(4), Tile(2), Tile(2, 2), Tile(4, 2)], ids=str)
+@pytest.mark.parametrize(
+    "tile", [Tile(4), Tile(2), Tile(2, 2), Tile(4, 2), Tile(2, 1, True), Tile(4, 1, True)], ids=str
+)
 def test_winograd_is_exact_in_standard_operators(tile, shape, opset):
     model = parse(STAGE.replace("SHAPE", shape), opset, 10)
     result = rewritten(model, WINOGRAD.as_pass(lambda _: tile))

@@ -22,6 +22,7 @@ SAME: Taps = {0: 1}
 class Tile(NamedTuple):
     rows: int
     columns: int = 1  # more only at fixed sizes
+    is_unfolded: bool = False  # each tap across is a 1x1, whose kernel runs on past the end of a short row
 
 
 def depthwise(build: Builder, data: str, kernel: Iterable[Iterable[float]] = ((1,),), **attributes: list[int]) -> str:

@@ -75,6 +75,8 @@ def _tiles(section: Section) -> list[Tile]:
     tiles = [Tile(4), Tile(2)] if guess(height) >= 8 and window[0].taps == 3 else [Tile(2)]
     if window == USUAL and guess(channels) >= 128 and is_static([height, width]):
         tiles += [Tile(4, 2) if guess(height) >= 20 else Tile(2, 2)]
+        if guess(width) < 20:
+            tiles += [tile._replace(is_unfolded=True) for tile in tiles if tile.columns == 1]
     return tiles
 
 
@@ -115,7 +117,7 @@ class _Writer(Writer[Grid]):
         tiles, weights = list(map(self._tiles_of, parts)), self._transformed(node.inputs[1].value())
         ends = np.cumsum([guess(part.fact.dims[1]) for part in parts])
         at_one = (1, min(1, self.tile.columns - 1))
-        across = self.window[COLUMNS] if self.tile.columns == 1 else POINT
+        across = self.window[COLUMNS] if self.tile.columns == 1 and not self.tile.is_unfolded else POINT
         left, right = across.pads
         window = {"pads": [0, left, 0, right], "strides": [1, across.stride], "dilations": [1, across.dilation]}
 
@@ -124,14 +126,20 @@ class _Writer(Writer[Grid]):
             bias = [given.name] if (row, column) == at_one and (given := node.operand(2)) else []
             total = ""
             for grid, weight in zip(tiles, np.split(weights[row, column], ends[:-1], axis=1), strict=True):
-                operands = grid[row][column], build.weight("weight", weight), *([] if total else bias)
-                name = build.node("Conv", *operands, **window)
-                total = build.node("Add", name, total) if total else name
+                for data, taps in self._terms(grid[row][column], weight):
+                    name = build.node("Conv", data, build.weight("weight", taps), *([] if total else bias), **window)
+                    total = build.node("Add", name, total) if total else name
             return total
 
         products = [[product(row, column) for column in range(weights.shape[1])] for row in range(len(weights))]
         rows = [self._to_phases(row, COLUMNS) for row in products]
         return _transposed([self._to_phases(column, ROWS) for column in _transposed(rows)])
+
+    def _terms(self, data: str, weight: Array) -> list[tuple[str, Array]]:
+        """The operands of the Convs that add up to one product."""
+        if not self.tile.is_unfolded:
+            return [(data, weight)]
+        return [(self.phases.filter(data, COLUMNS, {at - 1: 1}), weight[..., at, None]) for at in range(3)]
 
     def _tiles_of(self, data: Tensor) -> Grid:
         """`B x`: a Conv's input for the product at each row and column."""
