@@ -190,10 +190,10 @@ class Inference:
 
 def _never_zero(node: Node) -> Iterator[Dim]:
     """Sizes that are above zero if a node runs."""
-    if node.op in operators.BROADCASTING or node.op == "MatMul":
-        yield from _stretched(node)
     if is_static(shape := node.facts[0].shape or ()):
         return
+    if node.op in operators.BROADCASTING or node.op == "MatMul":
+        yield from _stretched(node)
     if node.op == "Conv":  # which onnxruntime refuses to make empty
         yield from shape[2:]
     elif node.op == "Reshape" and node.inputs[1].fact.is_small and not node.attributes.get("allowzero"):

@@ -67,7 +67,7 @@ def _pad(data: Array, *inputs: Any, **attributes: Any) -> Array:
     return np.pad(data[kept], grown, constant_values=pad_value(*inputs, **attributes))
 
 
-def _scatter(data: Array, indices: Array, updates: Array, reduction: str = "none") -> Array:
+def _scatter(data: Array, indices: Array, updates: Array, reduction: str = "none", copy: bool = True) -> Array:
     if reduction != "none":
         raise Refusal("the ScatterND reduces")
     if updates.shape != indices.shape[:-1] + data.shape[indices.shape[-1] :]:
@@ -75,7 +75,7 @@ def _scatter(data: Array, indices: Array, updates: Array, reduction: str = "none
     places = np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), data.shape[: indices.shape[-1]], mode="wrap")
     if not np.diff(np.sort(places, axis=None)).all():
         raise Disputed("runtimes differ on a ScatterND that writes one place twice")
-    result = data.astype(np.result_type(data, updates))
+    result = data.astype(np.result_type(data, updates), copy=copy)
     result[tuple(np.moveaxis(indices, -1, 0))] = updates
     return result
 

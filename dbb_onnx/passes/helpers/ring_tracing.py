@@ -1,5 +1,6 @@
 """Find out whether some nodes make a ring, by running them on a tensor of distinct markers."""
 
+from collections import Counter
 from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
@@ -146,13 +147,16 @@ class Tracer:
         values = {self.start: markers, **self.constants}
         for leaf, dims in self.sizes.items():
             values[leaf] = np.array(resolve(tuple(dims.flat)), leaf.fact.numpy_type).reshape(dims.shape)
-        last_reader = {tensor: node for node in self.nodes for tensor in node.operands}
+        reads_left = Counter(tensor for node in self.nodes for tensor in node.operands)
+        copies = {node.outputs[0] for node in self.nodes if node.op in ("Pad", "ScatterND")}
+        spare = {tensor for tensor in copies if reads_left[tensor] == 1}  # which may be written over
         try:
             for node in self.nodes:
-                values[node.outputs[0]] = _compute(node, [values.get(tensor) for tensor in node.operands])
-                for tensor in node.operands:
-                    if last_reader[tensor] is node:
-                        values.pop(tensor, None)
+                operands = [values.get(tensor) for tensor in node.operands]
+                values[node.outputs[0]] = _compute(node, operands, node.inputs[0] in spare)
+                reads_left.subtract(node.operands)
+                for tensor in (tensor for tensor in node.operands if not reads_left[tensor]):
+                    values.pop(tensor, None)
         except ValueError:
             return None
         except (*MISFITS, MemoryError) as error:
@@ -160,10 +164,11 @@ class Tracer:
         return _ring_round(markers, values[self.end])
 
 
-def _compute(node: Node, operands: list[Any]) -> Array:
+def _compute(node: Node, operands: list[Any], may_overwrite: bool) -> Array:
     if node.op == "Cast" and node.inputs[0].is_data:  # to its own type, which a marker would overflow
         return np.asarray(operands[0])
-    result = np.asarray(NUMPY_OPS[node.op](*operands, **node.attributes))
+    options = {"copy": not may_overwrite} if node.op == "ScatterND" else {}
+    result = np.asarray(NUMPY_OPS[node.op](*operands, **node.attributes, **options))
     if node.op == "Add" and node.outputs[0].is_data and (np.logical_and(*operands) & (result >= MARKER)).any():
         raise Refusal(
             "it looks like hand-built padding, but changes the pixels inside the border too"
