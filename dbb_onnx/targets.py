@@ -4,7 +4,7 @@ from dbb_onnx.algebra.term import Costs
 from dbb_onnx.graph import Number, Op, Pattern
 from dbb_onnx.graph.matching import Anything, Constant, product
 from dbb_onnx.graph.target import Fusions, Target
-from dbb_onnx.passes.lowerings import gelu, gemm, hard_swish, layer_norm
+from dbb_onnx.passes.lowerings import gelu, gemm, hard_swish, layer_norm, nan_guard
 from dbb_onnx.passes.unread import group_queries, reorder_products, select_early, tied_weights
 
 x, y = Pattern(), Pattern()
@@ -25,7 +25,12 @@ DEFAULT = "onnxruntime"
 TARGETS = {
     target.name: target
     for target in (
-        Target("onnxruntime", CPU_COSTS, FUSIONS, (*UNREAD, *ATTENTION, hard_swish.OR_HARD_SIGMOID, gemm.PASS)),
+        Target(
+            "onnxruntime",
+            CPU_COSTS,
+            FUSIONS,
+            (*UNREAD, *ATTENTION, hard_swish.OR_HARD_SIGMOID, nan_guard.PASS, gemm.PASS),
+        ),
         # It fuses a spelled-out hard swish and a HardSwish, but not a HardSigmoid and its Mul.
         Target("openvino", CPU_COSTS, FUSIONS, (*UNREAD, hard_swish.PASS)),
         # Branches merge unless the kernel would be nearly all zeros.

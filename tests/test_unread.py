@@ -167,8 +167,8 @@ def test_a_window_of_zero_counts_the_positions_of_the_queries():
 
 @pytest.mark.parametrize("opset", [9, 10])
 def test_a_slice_of_an_open_size_moves_at_old_opsets(opset):
-    pick = "Slice(z, back, end, one)" if opset > 9 else "Slice<starts=[-2], ends=[99999999999], axes=[1]>(z)"
-    optimized(layers(f"r = Relu(x) a = MatMul(r, w_a) s = Add(a, x) z = Tanh(s) y = {pick}", opset=opset), SIZES)
+    body = "k = MatMul(x, w_k) t = Transpose<perm=[0,2,1]>(k) q = MatMul(x, w_q) r = Relu(q) s = MatMul(r, t) v = MatMul(x, w_v)"
+    optimized(layers(f"{body} z = MatMul(s, v) {PICKS[1]}", opset=opset), SIZES)
 
 
 def test_heads_that_are_regrouped_with_the_batch_are_no_repeat():
@@ -275,6 +275,19 @@ def test_heads_that_a_reshape_leaves_open_are_told_by_those_of_the_queries():
     assert "Tile" not in ops(optimized(model, SIZES))
 
 
+@pytest.mark.parametrize(
+    ("first", "fill", "is_short"), [("Softmax", 0, True), ("Softmax", 1, False), ("Neg", 0, False)]
+)
+def test_a_row_that_is_masked_whole_still_gives_zeros(first, fill, is_short):
+    model = parse(f"""g (float[3,40] x) => (float[3,40] y) <float fill = {{{fill}}}>
+        {{ p = {first}(x)  empty = IsNaN(p)  y = Where(empty, fill, p) }}""")
+    values = feed(model, 9)
+    values["x"][0], values["x"][1, 5], values["x"][2, :20] = -np.inf, np.nan, -np.inf
+    result = optimized(model)
+    assert ("Where" not in ops(result)) == is_short
+    np.testing.assert_array_equal(run(result, values), run(model, values))
+
+
 TIED = """g (int64[N,T] ids, float[200,8] w_table, float[8,200] w_table_T) => (float[N,T,200] y) {
   x = Gather(w_table, ids)  h = Tanh(x)  y = MatMul(h, w_table_T) }"""
 
@@ -321,6 +334,11 @@ def test_part_of_an_output_keeps_its_name_and_the_others_stay(text, index):
     assert_close([logits[index], hidden], run(result, values))
 
 
+def test_an_output_that_is_listed_twice_is_cut_in_both_places():
+    result = apply_passes(layers("y = MatMul(x, w_a)", outputs="y, y"), slice_outputs=["y[:, -1]"])
+    assert [(value.name, len(value.type.tensor_type.shape.dim)) for value in result.graph.output] == [("y", 2)] * 2
+
+
 def test_only_that_part_is_computed():
     assert products(apply_passes(HEAD, slice_outputs=["logits[:, -1:]"]), 40) < 0.1 * products(HEAD, 40)
 
@@ -333,6 +351,7 @@ def test_only_that_part_is_computed():
         (["logits[0,0,0,0]"], "has 3 axes"),
         (["logits[:, a]"], "neither a number nor a range"),
         (["logits[..., 32]"], "keeps nothing"),
+        (["logits[:, -9::-1]"], "could start before"),
         (["logits[::0]"], "keeps nothing"),
         (["logits[0]", "logits[1]"], "give one"),
     ],

@@ -44,8 +44,9 @@ def _with_sliced(model: ModelProto, storage: Storage, position: int, text: str) 
     index, whole = _index(text, name, fact), graph.context.fresh_name(f"{name}_whole")
     protos.rename(model.graph, {name: whole})
     model.graph.node.append(helper.make_node("Identity", [whole], [name]))
-    value.name = name
-    _declare(value, index)
+    for value in (each for each in model.graph.output if each.name == whole):
+        value.name = name
+        _declare(value, index)
 
     graph = Graph.of(model, storage)
     build = Builder(graph, graph.tensors[name], graph.nodes[-1:])
@@ -87,6 +88,8 @@ def _index(text: str, name: str, fact: Fact) -> Index:
         index.append(slice(start, end, step) if ":" in word else start or 0)
         if step == 0 or (isinstance(size, int) and not _picks_some(index[-1], size)):
             raise InputError(f"'{word}' in [{text}] keeps nothing of output '{name}'.")
+        if (step or 1) < 0 and (start or 0) < -1 and not isinstance(size, int):  # ONNX differs from NumPy on short ones
+            raise InputError(f"'{word}' in [{text}] could start before output '{name}' does; fix that size first.")
     return index
 
 

@@ -140,7 +140,7 @@ class _Patch:
                 gain -= self._price(operand, spot.axis) if spot not in self.reads[operand] else 0
                 self.reads[operand].append(spot)
                 pending.append(operand)
-                loose |= set() if spot.is_whole and self._may_end(operand, node) else {operand}
+                loose |= set() if spot.is_whole and self._may_end(operand, spot.axis, node) else {operand}
             has_work = has_work or _work(node) > 0
             yield gain if has_work and not loose else 0
 
@@ -163,8 +163,12 @@ class _Patch:
             self._holders.add(holder)
         return True
 
-    def _may_end(self, operand: Tensor, reader: Node) -> bool:
+    def _may_end(self, operand: Tensor, axis: int, reader: Node) -> bool:
         """Not inside what a runtime fuses, such as a Conv with its activation, or a quantized layer."""
+        if self.graph.context.opset == 10 and isinstance(operand.fact.dims[axis], Size):
+            return (
+                False  # ONNX then infers that a Slice leaves this size as it is, and onnxruntime plans memory by that
+            )
         maker, fused = operand.producer, self.graph.memo(fused_nodes)
         is_activation = reader.op not in (*FILTER_OPS, *RESHAPES, "Transpose")
         if maker and (maker.op == "DequantizeLinear" or (maker.op.startswith("Conv") and is_activation)):
