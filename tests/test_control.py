@@ -156,6 +156,16 @@ def test_rounding_that_grows_between_two_cuts_is_held_against_a_control_of_that_
     assert verify(first, other, inputs=values).mismatches
 
 
+def test_a_sum_that_cancels_carries_the_rounding_of_its_terms():
+    text = "g (float[1,40,50] x) => (float[1,1,1] y) { t = Identity(x) %s }"
+    first = parse(text % "y = ReduceMean<axes=[1,2]>(t)")
+    second = parse(text % "m = ReduceMean<axes=[1]>(t) y = ReduceMean<axes=[2]>(m)")
+    values = np.random.default_rng(0).normal(size=(1, 40, 50)).astype(np.float32)
+    verification = verify(first, second, inputs=values - values.mean() + np.float32(2e-6))
+    assert verification.error > 1e-4
+    assert verification.ok
+
+
 def sample():
     return np.random.default_rng(0).normal(1, 1, (1, 4, 9, 9)).astype(np.float32)
 

@@ -199,6 +199,34 @@ def test_a_mask_is_not_converted_whole_for_crops_that_the_data_decide():
     assert ops(optimized(model))["Neg"] == 2
 
 
+@pytest.mark.parametrize(
+    ("cut", "is_undone"),
+    [
+        ("boxes, scores = Split<axis=-1>(turned, sizes)", True),
+        ("boxes = Slice(turned, zero, four, last)  scores = Slice(turned, four, end, last)", True),
+        ("boxes = Slice(turned, zero, four, last)  scores = Slice(turned, zero, end, last)", False),
+        ("scores, boxes = Split<axis=-1>(turned, swapped)", False),
+    ],
+)
+def test_a_detector_that_joins_boxes_and_scores_decodes_only_those_that_it_keeps(cut, is_undone):
+    model = parse(f"""g (float[1,64,900] x, float[1,8,900] s, float[1,16,1,1] w_bins) => (float[1,5,4] y)
+        <int64[1] five = {{5}}, int64[3] wide = {{1,1,4}}, int64[4] bins = {{1,4,16,900}}, int64[3] flat = {{1,4,900}},
+         int64[2] sizes = {{4,8}}, int64[2] swapped = {{8,4}}, int64[1] zero = {{0}}, int64[1] four = {{4}},
+         int64[1] end = {{12}}, int64[1] last = {{-1}}> {{
+          r = Reshape(x, bins)  t = Transpose<perm=[0,2,1,3]>(r)  p = Softmax<axis=1>(t)  c = Conv(p, w_bins)
+          b = Reshape(c, flat)  both = Concat<axis=1>(b, s)  turned = Transpose<perm=[0,2,1]>(both)  {cut}
+          m = ReduceMax<axes=[2]>(scores)  best, at = TopK<axis=1>(m, five)  index = Expand(at, wide)
+          y = GatherElements<axis=1>(boxes, index) }}""")
+    found = operators(optimized(model))
+    assert (found.index("TopK") < found.index("Softmax")) == is_undone
+
+
+def test_a_reshape_is_passed_whose_batch_is_taken_from_another_tensor():
+    body = """m = Add(x, other)  f = Reshape(m, rows)  g = Gemm(f, w_b)  s = Shape(x)
+        z = Reshape<allowzero=1>(g, s)  y = Gather<axis=1>(z, last)"""
+    assert share_of_work(layers(body, "float[N,T,32] x, float[M,1,32] other")) < 0.1
+
+
 def test_a_selection_enters_the_branches_of_an_if():
     branch = "{name} () => (float[N,T,32] {name}_y) {{ {name}_a = MatMul(x, w_{name}) {name}_y = Relu({name}_a) }}"
     body = f"z = If(c) <then_branch = {branch.format(name='a')}, else_branch = {branch.format(name='b')}> {PICKS[1]}"

@@ -14,7 +14,7 @@ from dbb_onnx.checks.harness import Harness, Runner, Subject, Values
 from dbb_onnx.checks.settings import Tolerance
 from dbb_onnx.files import protos
 from dbb_onnx.graph import Graph
-from dbb_onnx.graph.operators import REARRANGING
+from dbb_onnx.graph.operators import REARRANGING, REDUCTIONS
 
 # How far one operator's result may be off, as a share of itself. A sum of many terms rounds several times,
 # except in the 16-bit types, whose sums are kept in float32.
@@ -71,7 +71,8 @@ def _disturbed_tensors(first: Subject, second: Subject, is_everywhere: bool) -> 
         for node in (node for node in graph.nodes if node.op not in REARRANGING):
             weights_may_differ = first.storage is not second.storage and not all(t.is_data for t in node.operands)
             if is_everywhere or weights_may_differ or (*node.proto.output, recipe(node.proto)) not in theirs:
-                types |= {t.name: t.fact.dtype for t in node.outputs if t.is_data and t.fact.dtype in STEPS}
+                terms = node.inputs[:1] if node.op in REDUCTIONS else []  # their sum may be far smaller than they are
+                types |= {t.name: t.fact.dtype for t in (*terms, *node.outputs) if t.is_data and t.fact.dtype in STEPS}
     return types
 
 

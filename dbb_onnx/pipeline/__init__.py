@@ -45,6 +45,7 @@ _ORDER = (
     "cleanup.remove_neutral:PASS",
     "cleanup.join_views:PASS",
     "cleanup.join_slices:PASS",
+    "cleanup.undo_concat:PASS",
     "cleanup.cancel_transposes:PASS",
     "cleanup.fold_sizes:PASS",
     "cleanup.declarations:ANNOTATE",

@@ -110,7 +110,10 @@ def _reshape(node: Node, spot: Spot, selection: Selection) -> Crossing | None:
         if joins_rows and inner == after and selection.is_edge and selection.kept == 1 and spot.is_whole:
             found.append(Crossing({0: Spot(axis, size)}, selects_again=True))
         sides = quotient(before, outer), quotient(after, inner)
-        if sides[0] is not None and sides[1] is not None and size == sides[0] * spot.length * sides[1]:
+        if sides[0] is None or sides[1] is None:
+            continue
+        # Unless the other axes are empty, the number of elements says that this one holds the rest.
+        if least(outer * inner) > 0 or size == sides[0] * spot.length * sides[1]:
             found.append(Crossing({0: Spot(axis, spot.length, sides[0], sides[1])}))
     return next((each for each in found if node.op != "Reshape" or _can_aim(node, spot, each, selection)), None)
 
