@@ -14,7 +14,7 @@ from dbb_onnx.checks.harness import Harness, Runner, Subject, Values
 from dbb_onnx.checks.settings import Tolerance
 from dbb_onnx.files import protos
 from dbb_onnx.graph import Graph
-from dbb_onnx.graph.operators import REARRANGING, REDUCTIONS
+from dbb_onnx.graph.operators import FILTER_OPS, REARRANGING, REDUCTIONS
 
 # How far one operator's result may be off, as a share of itself. A sum of many terms rounds several times,
 # except in the 16-bit types, whose sums are kept in float32.
@@ -28,6 +28,7 @@ SLACK = 4  # times as far as the control moves, that the other model may
 TELLING = 0.1  # of an output's range; a wider tolerance says nothing
 PACES = (40009, -40009, 23003, -23003, 57001, -57001)  # each gives other noise, and its negative the opposite
 _WHERE_OPSET = 9
+_SUMS = REDUCTIONS | FILTER_OPS
 
 
 class Control(Runner):
@@ -71,7 +72,7 @@ def _disturbed_tensors(first: Subject, second: Subject, is_everywhere: bool) -> 
         for node in (node for node in graph.nodes if node.op not in REARRANGING):
             weights_may_differ = first.storage is not second.storage and not all(t.is_data for t in node.operands)
             if is_everywhere or weights_may_differ or (*node.proto.output, recipe(node.proto)) not in theirs:
-                terms = node.inputs[:1] if node.op in REDUCTIONS else []  # their sum may be far smaller than they are
+                terms = node.inputs[:1] if node.op in _SUMS else []  # a sum may be far smaller than its terms
                 types |= {t.name: t.fact.dtype for t in (*terms, *node.outputs) if t.is_data and t.fact.dtype in STEPS}
     return types
 
