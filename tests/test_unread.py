@@ -234,6 +234,15 @@ def test_a_selection_enters_the_branches_of_an_if():
     assert [op for op in operators(result) if op in ("Gather", "MatMul")] == ["Gather", "MatMul"] * 2
 
 
+@pytest.mark.parametrize(
+    ("other", "is_cut"),
+    [("Gather<axis=1>(z, one)", True), ("Slice(z, one, two, one)", True), ("Gather<axis=1>(z, back)", False)],
+)
+def test_two_tokens_at_the_front_are_selected_together(other, is_cut):
+    model = layers(f"a = MatMul(x, w_a) z = Tanh(a) u = Gather<axis=1>(z, zero) v = {other} y = Add(u, v)")
+    assert (products(optimized(model), 40) < 0.1 * products(model, 40)) == is_cut
+
+
 def test_a_kept_tensor_stays_whole():
     assert share_of_work(layers(f"a = MatMul(x, w_a) z = Relu(a) {PICKS[0]}"), keep=["z"]) == 1
 

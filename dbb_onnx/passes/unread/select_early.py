@@ -19,7 +19,7 @@ from dbb_onnx.linear.fused import fused_nodes
 from dbb_onnx.passes.base import Pass
 from dbb_onnx.passes.helpers.shapes import shape_readers, shapes_anew
 from dbb_onnx.passes.unread.crossing import Crossing, Spot, aimed_size, can_cap, crossing
-from dbb_onnx.passes.unread.selections import LAST, READERS, Selection, selections
+from dbb_onnx.passes.unread.selections import LAST, READERS, Selection, fronts, selections
 
 MOST_KEPT = 1 / 2  # of the positions; for less gain, it is not worth hiding a pattern from a runtime
 SHORTEST_RUN = 16  # elements; a Gather takes as long to copy fewer
@@ -27,10 +27,14 @@ LEAST_GAIN = 2 * cost.NODE
 
 
 def select_early(node: Node, graph: Graph) -> Rewrite | None:
-    for selection in selections(node) if node.inputs[0].producer else ():
-        length = node.inputs[0].fact.dims[selection.axis]
+    data = node.inputs[0]
+    readers = [reader for reader in dict.fromkeys(data.readers) if reader.op != "Shape"]
+    if not data.producer or node is not readers[0]:
+        return None
+    for selection in selections(node) if len(readers) == 1 else fronts(data, readers):
+        length = data.fact.dims[selection.axis]
         if guess(selection.kept) <= MOST_KEPT * guess(length) and guess(length) > 1:
-            if (patch := _Patch(node, selection, graph)).crossed:
+            if (patch := _Patch(readers, selection, graph)).crossed:
                 return patch.write()
             if rewrite := _into_branches(node, graph) or _before_reshape(node, selection, graph):
                 return rewrite
@@ -109,11 +113,12 @@ def _first_holders(graph: Graph) -> dict[Dim, tuple[Tensor, int]]:
 class _Patch:
     """The nodes before a selection whose results are read only through it, as far back as that pays most."""
 
-    def __init__(self, last: Node, selection: Selection, graph: Graph) -> None:
-        self.last, self.selection, self.graph = last, selection, graph
-        start = Spot(selection.axis, last.inputs[0].fact.dims[selection.axis])
+    def __init__(self, readers: list[Node], selection: Selection, graph: Graph) -> None:
+        self.readers, self.data, self.selection, self.graph = readers, readers[0].inputs[0], selection, graph
+        start = Spot(selection.axis, self.data.fact.dims[selection.axis])
         self.share = guess(selection.kept) / guess(start.length)
-        self.reads = defaultdict[Tensor, list[Spot]](list, {last.inputs[0]: [start]})  # one for each selected operand
+        # One for each selected operand.
+        self.reads = defaultdict[Tensor, list[Spot]](list, {self.data: [start] * len(readers)})
         self.crossed: dict[Node, Crossing] = {}
         self._holders: set[Tensor] = set()  # whose sizes stand in for those of tensors that go
         gains = list(self._grow())
@@ -122,7 +127,7 @@ class _Patch:
 
     def _grow(self) -> Iterator[float]:
         """Takes in one node after another, and gives the gain so far; none where the patch could not end."""
-        pending, gain, loose, has_work = [self.last.inputs[0]], 0.0, set[Tensor](), False
+        pending, gain, loose, has_work = [self.data], 0.0, set[Tensor](), False
         for tensor in pending:
             node, spots = tensor.producer, self.reads[tensor]
             if not node or node in self.crossed:
@@ -166,9 +171,7 @@ class _Patch:
     def _may_end(self, operand: Tensor, axis: int, reader: Node) -> bool:
         """Not inside what a runtime fuses, such as a Conv with its activation, or a quantized layer."""
         if self.graph.context.opset == 10 and isinstance(operand.fact.dims[axis], Size):
-            return (
-                False  # ONNX then infers that a Slice leaves this size as it is, and onnxruntime plans memory by that
-            )
+            return False  # ONNX infers that a Slice keeps this size, and onnxruntime plans memory by that
         maker, fused = operand.producer, self.graph.memo(fused_nodes)
         is_activation = reader.op not in (*FILTER_OPS, *RESHAPES, "Transpose")
         if maker and (maker.op == "DequantizeLinear" or (maker.op.startswith("Conv") and is_activation)):
@@ -186,9 +189,9 @@ class _Patch:
         return cost.sweep(round(read))
 
     def write(self) -> Rewrite:
-        nodes, last, selection = producers_first(self.crossed), self.last, self.selection
+        nodes, readers, selection = producers_first(self.crossed), self.readers, self.selection
         shapes = shape_readers(nodes)
-        build = Builder(self.graph, last.outputs[0], [*nodes, *shapes, *selection.helpers, last])
+        build = Builder(self.graph, readers[0].outputs[0], [*nodes, *shapes, *selection.helpers, *readers])
         names, results = dict[tuple[Tensor, int], str](), dict[Tensor, str]()
         for node in nodes:
             found, spot, operands = self.crossed[node], self.reads[_results(node)[0]][0], {}
@@ -206,7 +209,10 @@ class _Patch:
                     sources = [(name, at) for at in range(len(result.fact.dims))]
                     sources[spot.axis] = holder.name, axis
                     results |= shapes_anew(result, sources, build)
-        return build.finish({last.outputs[0]: selection.rest(build, names[last.inputs[0], selection.axis])} | results)
+        part = names[self.data, selection.axis]
+        if len(readers) == 1:
+            return build.finish({readers[0].outputs[0]: selection.rest(build, part)} | results)
+        return build.finish({each.outputs[0]: build.again_at(each, {0: part}) for each in readers} | results)
 
     def _target(self, reshape: Node, spot: Spot, data: str, build: Builder) -> str:
         found, target = self.crossed[reshape], reshape.inputs[1]

@@ -8,6 +8,7 @@ import numpy as np
 
 from dbb_onnx.algebra import END, Dim, guess
 from dbb_onnx.algebra.size import least
+from dbb_onnx.algebra.size_functions import sliced
 from dbb_onnx.graph import REALS, Builder, Node, Tensor
 from dbb_onnx.graph.axes import reduced_axes, slice_bounds
 from dbb_onnx.graph.operators import REARRANGING
@@ -36,6 +37,22 @@ def selections(node: Node) -> Iterator[Selection]:
     data = node.inputs[0]
     if data.is_data and data.fact.shape and node.outputs[0].fact.shape is not None:
         yield from READERS[node.op](node)
+
+
+def fronts(data: Tensor, readers: list[Node]) -> Iterator[Selection]:
+    """The first positions of an axis, if they hold all that several nodes read. Each node then works as before."""
+    ends = [_ends(node) if node.op in ("Slice", "Gather") and node.is_plain else {} for node in readers]
+    for axis in ends[0] if data.is_data and not any(node.in_call for node in readers) else ():
+        if all(axis in each for each in ends) and (end := max(each[axis] for each in ends)) > 0:
+            yield Selection(axis, sliced(data.fact.dims[axis], 0, end, 1), _slicing(0, end, 1), is_edge=True, most=end)
+
+
+def _ends(node: Node) -> dict[int, int]:
+    """For each axis on which it counts from the front, how far it reads."""
+    if node.op == "Slice":
+        return {axis: end for axis, (start, end, step) in slice_bounds(node).items() if min(start, end, step) >= 0}
+    indices, axis = node.inputs[1].value(), node.attributes.get("axis", 0) % len(node.inputs[0].fact.dims)
+    return {axis: int(indices.max()) + 1} if indices.size and indices.min() >= 0 else {}
 
 
 def _one_end(axis: int, position: int) -> Selection:
