@@ -243,6 +243,14 @@ def test_two_tokens_at_the_front_are_selected_together(other, is_cut):
     assert (products(optimized(model), 40) < 0.1 * products(model, 40)) == is_cut
 
 
+@pytest.mark.parametrize("more", ["y = Neg(u)", "v = Gather<axis=2>(t, one) y = Add(u, v)"])
+def test_a_selection_stays_off_a_tensor_whose_rank_only_its_reader_tells(more):
+    model = layers(f"s = Squeeze(x) r = Transpose<perm=[0,2,1]>(s) t = Tanh(r) u = Gather<axis=2>(t, zero) {more}")
+    found = operators(apply_passes(model))
+    assert found[:2] == ["Squeeze", "Transpose"]
+    assert len(found) <= len(operators(model)) + 1
+
+
 def test_a_kept_tensor_stays_whole():
     assert share_of_work(layers(f"a = MatMul(x, w_a) z = Relu(a) {PICKS[0]}"), keep=["z"]) == 1
 

@@ -15,6 +15,7 @@ def infer_with_hints(nodes: Sequence[Node], tensors: Iterable[Tensor], infer: Ca
     for node in nodes:
         if node.inputs and (data := node.inputs[0]).fact.shape is None and (rank := _rank(node)):
             data.fact = told[data] = Fact(data.fact.dtype, (unknown(1), *(unknown() for _ in range(rank - 1))))
+            data.has_hinted_rank = True
         if found := channels_by_weight(node):
             data, dtype = node.inputs[0], node.inputs[1].fact.dtype
             channels[data.fact.dims[found[0]]] = found[1], dtype

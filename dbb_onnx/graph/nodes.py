@@ -42,6 +42,7 @@ class Tensor(_ByIdentity, gs.Variable):
     stored: TensorProto | Array | None = None  # an initializer: from the file, or made by a rewrite
     protected = False  # must keep its name and stay computed: an output, or named by the user
     from_data = True  # depends on the values of the model's inputs, and not only on their sizes
+    has_hinted_rank = False  # which only its reader tells
     successor: "Tensor | None" = None  # the equal tensor that its readers were handed over to
     planned_by: "Node | None" = None  # the node of a rewrite that would compute it
 

@@ -172,6 +172,8 @@ class _Patch:
         """Not inside what a runtime fuses, such as a Conv with its activation, or a quantized layer."""
         if self.graph.context.opset == 10 and isinstance(operand.fact.dims[axis], Size):
             return False  # ONNX infers that a Slice keeps this size, and onnxruntime plans memory by that
+        if operand.has_hinted_rank:  # the sizes of its part would be unknown again, so the selection would never rest
+            return False
         maker, fused = operand.producer, self.graph.memo(fused_nodes)
         is_activation = reader.op not in (*FILTER_OPS, *RESHAPES, "Transpose")
         if maker and (maker.op == "DequantizeLinear" or (maker.op.startswith("Conv") and is_activation)):
