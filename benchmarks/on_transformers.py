@@ -70,7 +70,7 @@ def ratios(model: Path, ours: Path, others: list[Path], steps: list[Step], threa
                 except RunError:
                     if path not in others:
                         raise
-            times = dict(zip(runners, race([*runners.values()], 5).T, strict=True))
+            times = dict(zip(runners, race([*runners.values()], 10, fewest_turns=15).T, strict=True))
         over = {path: float(np.median(times[path] / times[ours])) for path in times}
         figures = [f"{over[path]:.2f}" if path in over else "" for path in (model, *others)]
         yield [*map(str, step), f"{1000 * np.median(times[model]):.3g}", *figures]
