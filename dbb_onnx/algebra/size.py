@@ -164,6 +164,12 @@ def derived(function: Callable[..., Dim], operands: tuple[Dim, ...], lowest: flo
     return known[key].size
 
 
+def made_by(function: Callable[..., Dim], dim: Dim) -> Symbol | None:
+    """Its symbol, if a size is just what this function gives."""
+    symbol = dim.symbol if isinstance(dim, Size) and not dim.number else None
+    return symbol if symbol and symbol.function is function else None
+
+
 def least(dim: Dim) -> float:
     """A number that it is never below, or -inf."""
     if not isinstance(dim, Size):

@@ -7,7 +7,7 @@ They may assume that the run succeeds: nothing is divided by zero, and sizes tha
 from collections.abc import Sequence
 from math import inf
 
-from dbb_onnx.algebra.size import Dim, Shape, Size, derived, guess, is_static, least, quotient, substituted
+from dbb_onnx.algebra.size import Dim, Shape, Size, derived, guess, is_static, least, made_by, quotient, substituted
 
 END = 2**31 - 1  # no size is larger, so a Slice bound from here on means "to the edge"
 WIDEST_BROADCAST = 8  # sizes; past that they nest, so that a long chain of them takes linear time
@@ -72,7 +72,7 @@ def stretches_to(size: Dim, whole: Dim) -> bool:
 
 
 def _broadcast_of(size: Size) -> list[Size]:
-    parts = size.symbol.operands if size.symbol and not size.number and size.symbol.function is broadcast else ()
+    parts = symbol.operands if (symbol := made_by(broadcast, size)) else ()
     return [each for each in parts if isinstance(each, Size)] if 0 < len(parts) < WIDEST_BROADCAST else [size]
 
 

@@ -166,8 +166,7 @@ class _Comparer:
             is_plain = tolerance == self.settings.tolerance([TensorProto.FLOAT])
             ways[cuts.after_changed_nodes] = tolerance._replace(rtol=tolerance.rtol * (STAGE_SHARE if is_plain else 1))
         for way, tolerance in ways.items() if samples else ():
-            may_widen = way is cuts.after_changed_nodes  # the finest cuts
-            with Stretches(self.harness, self.first, self.second, way, tolerance, coarser, may_widen) as stretches:
+            with Stretches(self.harness, self.first, self.second, way, tolerance, coarser) as stretches:
                 if all(map(stretches.agree, samples)):
                     self.harness.note(
                         "rounding moves the original about as far, so its outputs say nothing, and "

@@ -12,7 +12,18 @@ from onnx import TensorProto
 
 from dbb_onnx import limits
 from dbb_onnx.algebra import Lazy
-from dbb_onnx.algebra.size import Dim, Shape, Size, is_static, least, newest_unknown, next_serial, product, require
+from dbb_onnx.algebra.size import (
+    Dim,
+    Shape,
+    Size,
+    is_static,
+    least,
+    made_by,
+    newest_unknown,
+    next_serial,
+    product,
+    require,
+)
 from dbb_onnx.algebra.size_functions import divide, unless_zero
 from dbb_onnx.errors import Disputed, InputError, Refusal
 from dbb_onnx.files.storage import Storage
@@ -212,8 +223,7 @@ def _stretched(node: Node) -> Iterator[Dim]:
     shape, matrix = node.facts[0].shape or (), 2 * (node.op == "MatMul")
     for tensor in node.operands:
         for size, met in list(zip(reversed(tensor.fact.shape or ()), reversed(shape), strict=False))[matrix:]:
-            symbol = size.symbol if isinstance(size, Size) and not size.number else None
-            if symbol and symbol.function is divide and isinstance(met, int) and met > 1 and symbol.least >= 0:
+            if (symbol := made_by(divide, size)) and isinstance(met, int) and met > 1 and symbol.least >= 0:
                 yield symbol.operands[0]
 
 

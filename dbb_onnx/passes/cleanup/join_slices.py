@@ -1,12 +1,12 @@
 """A Slice of a Slice is one Slice, and a Slice of one position that is then squeezed away is a Gather."""
 
-from itertools import accumulate, pairwise
 from typing import TypeAlias
 
-from dbb_onnx.algebra import END, Dim, guess, is_static
+from dbb_onnx.algebra import END, Dim
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite
 from dbb_onnx.graph.axes import slice_bounds
 from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.helpers.parts import sliced_part, split_parts
 
 Bound: TypeAlias = tuple[int, int, int]
 LAST = 2**63 - 1
@@ -57,14 +57,13 @@ def _part_of_a_split(node: Node, graph: Graph) -> Rewrite | None:
     splits = [each for each in data.readers[:MOST_READERS] if each.op == "Split" and each.inputs[0] is data]
     if not splits or data.fact.shape is None or len(bounds := _bounds(node) or {}) != 1:
         return None
-    ((axis, (start, end, step)),) = bounds.items()
-    for split in (each for each in splits if each.attributes.get("axis", 0) % len(data.fact.dims) == axis):
-        sizes = [part.fact.shape[axis] if part.fact.shape else 0 for part in split.outputs]
-        if step == 1 and is_static(sizes) and all(sizes):
-            edges = [0, *accumulate(map(guess, sizes))]
-            for part, (first, last) in zip(split.outputs, pairwise(edges), strict=True):
-                if range(edges[-1])[start:end] == range(first, last) and graph.can_hand_over(result, part):
-                    return Rewrite({result: part}, [split, node])
+    (axis,) = bounds
+    for split in splits:
+        parts = split_parts(split, axis)
+        wanted = sliced_part(node, axis, sum(map(len, parts.values())))
+        for part, span in parts.items():
+            if span == wanted and graph.can_hand_over(result, part):
+                return Rewrite({result: part}, [split, node])
     return None
 
 

@@ -1,11 +1,10 @@
 """`split(concat(a, b)) = a, b`, even with a Transpose between. Detectors do that to their boxes and scores."""
 
-from itertools import accumulate, pairwise
-
-from dbb_onnx.algebra import guess, is_static
+from dbb_onnx.algebra import guess
 from dbb_onnx.graph import Builder, Graph, Node, Rewrite, Tensor
-from dbb_onnx.graph.axes import permutation, slice_bounds
+from dbb_onnx.graph.axes import permutation
 from dbb_onnx.passes.base import Pass
+from dbb_onnx.passes.helpers.parts import sliced_part, spans, split_parts
 
 
 def undo_concat(concat: Node, graph: Graph) -> Rewrite | None:
@@ -16,7 +15,7 @@ def undo_concat(concat: Node, graph: Graph) -> Rewrite | None:
         return None
     axis = concat.attributes["axis"] % len(whole.fact.dims)
     turned = permutation(turn).index(axis) if turn else axis
-    operands = dict(zip(_spans(concat.inputs, axis), concat.inputs, strict=False))
+    operands = dict(zip(spans(concat.inputs, axis), concat.inputs, strict=False))
     cuts = [_parts(each, whole, turned) for each in whole.readers if operands]
     if not (cuts and all(cut and operands.keys() >= set(cut.values()) for cut in cuts)):
         return None
@@ -34,18 +33,9 @@ def _parts(cut: Node, whole: Tensor, axis: int) -> dict[Tensor, range]:
     if cut.inputs[0] is not whole or not cut.is_plain:
         return {}
     if cut.op == "Split":
-        is_along = cut.attributes.get("axis", 0) % len(whole.fact.dims) == axis
-        return dict(zip(cut.outputs, _spans(cut.outputs, axis), strict=False)) if is_along else {}
-    if list(bounds := slice_bounds(cut)) != [axis] or bounds[axis][2] != 1:
-        return {}
-    return {cut.outputs[0]: range(guess(whole.fact.dims[axis]))[slice(*bounds[axis])]}
-
-
-def _spans(tensors: list[Tensor], axis: int) -> list[range]:
-    """Of tensors that lie end to end. Empty unless each has a fixed size above zero."""
-    sizes = [tensor.fact.dims[axis] for tensor in tensors]
-    edges = accumulate(map(guess, sizes), initial=0) if is_static(sizes) and all(sizes) else ()
-    return [range(*pair) for pair in pairwise(edges)]
+        return split_parts(cut, axis)
+    span = sliced_part(cut, axis, guess(whole.fact.dims[axis]))
+    return {} if span is None else {cut.outputs[0]: span}
 
 
 PASS = Pass(

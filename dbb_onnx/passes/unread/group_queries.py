@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from dbb_onnx.algebra import Dim, Size, guess, volume
-from dbb_onnx.algebra.size import least
+from dbb_onnx.algebra.size import least, made_by
 from dbb_onnx.algebra.size_functions import stretches_to, unless_zero
 from dbb_onnx.graph import Builder, Graph, Node, Number, Pattern, Rewrite, Tensor, match
 from dbb_onnx.graph.axes import permutation
@@ -90,8 +90,8 @@ def _repeat(keys: Tensor, axis: int) -> _Repeat | None:
 
 def _stays(before: Dim, after: Dim) -> bool:
     """In a Reshape, unless it is empty. None of these sizes can grow, so none can shrink either."""
-    symbol = after.symbol if isinstance(after, Size) and not after.number else None
-    is_copied = bool(symbol and symbol.function is unless_zero and symbol.operands[0] == before)
+    symbol = made_by(unless_zero, after)
+    is_copied = symbol is not None and symbol.operands[0] == before
     return is_copied or stretches_to(after, before) or least(before - after) >= 0
 
 

@@ -28,9 +28,9 @@ LEAST_GAIN = 2 * cost.NODE
 
 def select_early(node: Node, graph: Graph) -> Rewrite | None:
     data = node.inputs[0]
-    readers = [reader for reader in dict.fromkeys(data.readers) if reader.op != "Shape"]
-    if not data.producer or node is not readers[0]:
+    if not data.producer or node is not next(reader for reader in data.readers if reader.op != "Shape"):
         return None
+    readers = [reader for reader in dict.fromkeys(data.readers) if reader.op != "Shape"]
     for selection in selections(node) if len(readers) == 1 else fronts(data, readers):
         length = data.fact.dims[selection.axis]
         if guess(selection.kept) <= MOST_KEPT * guess(length) and guess(length) > 1:
