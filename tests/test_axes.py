@@ -68,5 +68,7 @@ def test_an_axis_is_carried_broadcast_or_mixed():
 
 
 def test_no_axis_is_carried_into_a_result_whose_reader_takes_another_rank():
-    text = "g (float[1,4,6,6,2] x, int64[K] s, float[4,4,1,1] w_a) => (y) { r = Resize(x, , , s) y = Conv(r, w_a) }"
-    assert roles(view(parse(text)).nodes[0])[0] == [MIXED] * 5
+    text = (
+        "g (float[1,4,6,6,2] x, float[4,4,1,1] w_a) => (y) { s = local.Sizes(x) r = Resize(x, , , s) y = Conv(r, w_a) }"
+    )
+    assert roles(view(parse(text)).nodes[1])[0] == [MIXED] * 5

@@ -39,9 +39,10 @@ def test_a_network_with_blocks_merges_into_the_plain_one(name, tmp_path, monkeyp
     plain, net = (networks.create(name, blocks, 7, **SHALLOW.get(name, {})) for blocks in ("none", "dbb"))
     for module in net.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 0.99  # with less the signal dies out in MobileNet, and with 1 ResNet-50 is chaotic
             module.weight.data.uniform_(0.3, 0.7)
             module.bias.data.normal_(0, 0.2)
-    net(x)
+    net(torch.randn(16, *x.shape[1:]))
     export(net, x, tmp_path / "net.onnx", dynamo=False)
     merged, report = optimize(tmp_path / "net.onnx", strict=True)
 

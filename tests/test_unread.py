@@ -138,7 +138,7 @@ def test_sizes_that_never_meet_are_not_taken_to_broadcast(inputs, target, shape)
 
 @pytest.mark.parametrize("step", ["MaxPool<kernel_shape=[3]>(a)", "InstanceNormalization(a, p_s, w_b)"])
 def test_a_selection_that_may_keep_nothing_leaves_full_tensors_to_what_needs_them(step):
-    model = parse(f"""g (float[N,4,5000] x, float[4] p_s, float[4] w_b) => (float[?,4,?] y)
+    model = parse(f"""g (float[40,4,L] x, float[4] p_s, float[4] w_b) => (float[?,4,?] y)
         <int64[1] from = {{-9}}, int64[1] to = {{1}}> {{ a = Tanh(x)  z = {step}  y = Slice(z, from, to) }}""")
     assert operators(apply_passes(model))[-1] == "Slice"
 
@@ -166,13 +166,13 @@ def test_a_window_of_zero_counts_the_positions_of_the_queries():
 
 
 @pytest.mark.parametrize("opset", [9, 10])
-def test_a_slice_of_an_open_size_moves_at_old_opsets(opset):
+def test_a_selection_from_an_open_size_still_runs_at_old_opsets(opset):
     body = "k = MatMul(x, w_k) t = Transpose<perm=[0,2,1]>(k) q = MatMul(x, w_q) r = Relu(q) s = MatMul(r, t) v = MatMul(x, w_v)"
     optimized(layers(f"{body} z = MatMul(s, v) {PICKS[1]}", opset=opset), SIZES)
 
 
 def test_heads_that_are_regrouped_with_the_batch_are_no_repeat():
-    model = parse("""g (float[M,6,1,8] q, float[4,2,T,8] k) => (float[?,6,1,?] y)
+    model = parse("""g (float[M,6,1,8] q, float[4,2,5,8] k) => (float[?,6,1,?] y)
         <int64[1] one = {1}, int64[1] two = {2}, int64[5] thrice = {1,1,3,1,1}, int64[3] rest = {6,-1,8}, int64[1] zero = {0}> {
           s = Shape(q)  m = Gather(s, zero)  heads = Concat<axis=0>(m, rest)  u = Unsqueeze(k, two)  e = Expand(u, thrice)
           r = Reshape(e, heads)  t = Transpose<perm=[0,1,3,2]>(r)  y = MatMul(q, t) }""")
@@ -180,9 +180,8 @@ def test_heads_that_are_regrouped_with_the_batch_are_no_repeat():
 
 
 def test_keys_may_be_gathered_from_a_tensor_of_another_rank():
-    model = parse("""g (float[2,3,4,8] q, float[2,8,5] k) => (float[2,3,4,5] y) <int64[2,3] at = {0,0,0,1,1,1}>
-        { r = Gather(k, at)  t = Transpose<perm=[1,0,2,3]>(r)  p = Transpose<perm=[1,0,2,3]>(q)  u = MatMul(p, t)
-          y = Transpose<perm=[1,0,2,3]>(u) }""")
+    model = parse("""g (float[2,3,4,8] q, float[8,5,2] k) => (float[2,3,4,5] y) <int64[2,3] at = {0,0,0,1,1,1}>
+        { r = Gather<axis=-1>(k, at)  t = Transpose<perm=[2,3,0,1]>(r)  y = MatMul(q, t) }""")
     optimized(model)
 
 
@@ -245,7 +244,8 @@ def test_two_tokens_at_the_front_are_selected_together(other, is_cut):
 
 @pytest.mark.parametrize("more", ["y = Neg(u)", "v = Gather<axis=2>(t, one) y = Add(u, v)"])
 def test_a_selection_stays_off_a_tensor_whose_rank_only_its_reader_tells(more):
-    model = layers(f"s = Squeeze(x) r = Transpose<perm=[0,2,1]>(s) t = Tanh(r) u = Gather<axis=2>(t, zero) {more}")
+    body = f"s = Squeeze(x) r = Transpose<perm=[0,2,1,3]>(s) t = Tanh(r) u = Gather<axis=2>(t, zero) {more}"
+    model = layers(body, "float[N,T,U,32] x")
     found = operators(apply_passes(model))
     assert found[:2] == ["Squeeze", "Transpose"]
     assert len(found) <= len(operators(model)) + 1
